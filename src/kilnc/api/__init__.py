@@ -1,0 +1,5 @@
+"""What `kilnc` exports of the compiler."""
+
+from kilnc.api.compiling import compile
+
+__all__ = ["compile"]

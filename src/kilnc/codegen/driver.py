@@ -1,0 +1,142 @@
+"""The driver: the generated function that runs a whole model in one native call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from kilnc import dims
+from kilnc.codegen.builder import Builder, Module, Value
+from kilnc.codegen.indices import Indices
+from kilnc.codegen.machine import new_module
+from kilnc.dims import Condition, Dim, Symbol
+from kilnc.runtime import abi
+from kilnc.target import Target
+
+THREADS = dims.size("#threads", 1)  # For sizing scratch memory.
+
+
+@dataclass(frozen=True)
+class Address:
+    """`offset` bytes into the weights, the caller's tensor `number`, or the arena's block."""
+
+    space: Literal["weights", "tensor", "block"]
+    number: int = 0
+    offset: Dim = 0
+
+
+@dataclass(frozen=True)
+class Check:
+    condition: Condition
+
+
+@dataclass(frozen=True)
+class Reserve:
+    block: int
+    bytes: Dim
+
+
+@dataclass(frozen=True)
+class Launch:
+    symbol: str
+    buffers: tuple[Address, ...]
+    sizes: tuple[Symbol, ...]
+    scratch: Address | None
+    can_fault: bool
+
+
+@dataclass(frozen=True)
+class ReadSize:
+    """A size takes the value that a kernel has stored, as a 64-bit integer."""
+
+    size: Symbol
+    source: Address
+
+
+Instruction = Check | Reserve | Launch | ReadSize
+
+
+def emit_driver(program: Sequence[Instruction], sizes: Sequence[Symbol], target: Target) -> Module:
+    """`sizes` is the order of the call's array of sizes."""
+    module = new_module(target)
+    with module.function(abi.ENTRY_SYMBOL, "i32", ["ptr"], linkage="") as builder:
+        _Driver(builder, program, sizes).run()
+    return module
+
+
+class _Driver:
+    def __init__(self, builder: Builder, program: Sequence[Instruction], sizes: Sequence[Symbol]):
+        self.builder, self.program = builder, program
+        (self.call,) = builder.parameters
+        self.indices = Indices(builder, saturate=True)
+        self.slots = {size: self.field(abi.Call.SIZES).word(at) for at, size in enumerate(sizes)}
+        launches = (step for step in program if isinstance(step, Launch))
+        most = max((len(launch.buffers) + len(launch.sizes) for launch in launches), default=1)
+        self.arguments = builder.variable("i64", count=most)
+        self.evaluated: dict[Dim, Value] = {}
+
+    def field(self, word: abi.Call) -> Value:
+        return self.builder.load(self.call.word(word), "ptr")
+
+    def runtime(self, function: abi.Runtime) -> Value:
+        return self.builder.load(self.field(abi.Call.RUNTIME).word(function), "ptr")
+
+    def run(self) -> None:
+        builder = self.builder
+        self.indices.bind(
+            dims.symbols([THREADS])[0], builder.load(self.call.word(abi.Call.THREADS))
+        )
+        for size, slot in self.slots.items():
+            self.indices.bind(size, builder.load(slot))
+        self.note_time(0)
+        for number, instruction in enumerate(self.program, 1):
+            if (failed := self.execute(instruction)) is not None:
+                with builder.when(failed):
+                    builder.ret(builder.constant(number, "i32"))
+            self.note_time(number)
+        builder.ret(builder.constant(0, "i32"))
+
+    def note_time(self, number: int) -> None:
+        builder, clocks = self.builder, self.field(abi.Call.CLOCKS)
+        with builder.when(~clocks.equals(0)):
+            builder.store(
+                builder.call(self.runtime(abi.Runtime.NOW), "i64", []), clocks.word(number)
+            )
+
+    def size(self, dim: Dim) -> Value:
+        if dim not in self.evaluated:
+            self.evaluated[dim] = self.indices(dim)
+        return self.evaluated[dim]
+
+    def address(self, address: Address) -> Value:
+        place = self.call.word(abi.Call.WEIGHTS)
+        if address.space == "tensor":
+            place = self.field(abi.Call.TENSORS).word(address.number)
+        elif address.space == "block":
+            place = self.field(abi.Call.BLOCKS).word(2 * address.number)
+        return self.builder.offset(self.builder.load(place, "ptr"), "i8", self.size(address.offset))
+
+    def execute(self, instruction: Instruction) -> Value | None:
+        """Gives whether it failed, if it can."""
+        builder = self.builder
+        match instruction:
+            case Check(condition):
+                return ~self.indices.condition(condition)
+            case Reserve(number, size):
+                block = self.field(abi.Call.BLOCKS).word(2 * number)
+                reserve = self.runtime(abi.Runtime.RESERVE)
+                return builder.call(reserve, "ptr", [block, self.size(size)]).equals(0)
+            case ReadSize(size, source):
+                value = builder.load(self.address(source))
+                builder.store(value, self.slots[size])
+                self.indices.bind(size, value)
+                return value < 0
+            case Launch(symbol, buffers, sizes, scratch, can_fault):
+                words = [*map(self.address, buffers), *(self.size(size.dim) for size in sizes)]
+                for number, word in enumerate(words):
+                    builder.store(word, self.arguments.word(number))
+                if scratch is not None:
+                    builder.store(self.address(scratch), self.call.word(abi.Call.SCRATCH))
+                builder.call(f"@{symbol}", "void", [self.call, self.arguments])
+                return builder.load(self.call.word(abi.Call.FAULT)) > 0 if can_fault else None

@@ -1,0 +1,106 @@
+"""A kernel as an LLVM module: its entry, and one task function for each parallel loop."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kilnc import dims, te
+from kilnc.codegen.builder import Builder, Module
+from kilnc.codegen.machine import new_module
+from kilnc.codegen.statements import Emitter
+from kilnc.dims import Dim
+from kilnc.loops import Function, ir
+from kilnc.loops.ir import Block, Buffer, Scope
+from kilnc.runtime import abi
+from kilnc.target import Target
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a kernel asks of whoever calls it."""
+
+    shared_bytes: Dim  # Of scratch memory.
+    thread_bytes: Dim
+    can_fault: bool  # It checks indices read from data.
+
+    def scratch_bytes(self, threads: Dim) -> Dim:
+        return self.shared_bytes + threads * self.thread_bytes
+
+
+def emit_kernel(function: Function, symbol: str, target: Target) -> tuple[Module, Needs]:
+    offsets: dict[Buffer, Dim] = {}
+    stores = (statement for statement in ir.walk(function.body) if isinstance(statement, ir.Store))
+    needs = Needs(
+        _place(function.body, Scope.SHARED, 0, offsets),
+        _place(function.body, Scope.THREAD, 0, offsets),
+        any(isinstance(atom, te.Lookup) for store in stores for atom in store.value.atoms),
+    )
+    kernel = _Kernel(new_module(target), function, offsets, needs)
+    with kernel.module.function(symbol, "void", ["ptr", "ptr"], linkage="") as builder:
+        _KernelEmitter(kernel, builder, thread=False).block(function.body)
+    return kernel.module, needs
+
+
+def _place(block: Block, scope: Scope, start: Dim, offsets: dict[Buffer, Dim]) -> Dim:
+    """Stack the scratch buffers of one scope as their allocations nest, and give the top."""
+    top = start
+    for statement in block:
+        inner = start
+        if isinstance(statement, ir.Allocate) and statement.buffer.scope is scope:
+            buffer = statement.buffer
+            offsets[buffer] = start
+            inner = start + dims.round_up(buffer.elements * buffer.dtype.bytes, abi.ALIGNMENT)
+        body = getattr(statement, "body", ()) + getattr(statement, "otherwise", ())
+        top = dims.maximum(top, _place(body, scope, inner, offsets))
+    return top
+
+
+@dataclass
+class _Kernel:
+    module: Module
+    function: Function
+    offsets: dict[Buffer, Dim]
+    needs: Needs
+
+
+class _KernelEmitter(Emitter):
+    """Emits into a kernel or one of its tasks, after unpacking the arguments that they share."""
+
+    def __init__(self, kernel: _Kernel, builder: Builder, thread: bool) -> None:
+        call, self.arguments = builder.parameters[:2]
+        super().__init__(builder, call, kernel.offsets)
+        self.kernel = kernel
+        function, needs = kernel.function, kernel.needs
+        for number, buffer in enumerate(function.arguments):
+            self.memory.pointers[buffer] = builder.load(self.arguments.word(number), "ptr")
+        for number, size in enumerate(function.sizes, len(function.arguments)):
+            self.indices.bind(size, builder.load(self.arguments.word(number)))
+        shared = builder.load(call.word(abi.Call.SCRATCH), "ptr")
+        own = self.indices(needs.shared_bytes)
+        if thread:
+            own = own + builder.parameters[4] * self.indices(needs.thread_bytes)
+        self.bases = {Scope.SHARED: shared, Scope.THREAD: builder.offset(shared, "i8", own)}
+
+    def parallel(self, statement: ir.Parallel) -> None:
+        builder, module = self.builder, self.kernel.module
+        name = f"task{len(module.defined)}"
+        with module.function(name, "void", ["ptr", "ptr", "i64", "i64", "i64"]) as task:
+            emitter = _KernelEmitter(self.kernel, task, thread=True)
+            for buffer in self.memory.pointers:
+                if buffer.scope is Scope.SHARED:
+                    emitter.allocate(buffer)
+            emitter.tasks(statement)
+        count = self.indices(dims.product(variable.extent for variable in statement.variables))
+        runtime = builder.load(self.call.word(abi.Call.RUNTIME), "ptr")
+        parallel_for = builder.load(runtime.word(abi.Runtime.PARALLEL_FOR), "ptr")
+        builder.call(parallel_for, "void", [self.call, builder.symbol(name), self.arguments, count])
+
+    def tasks(self, statement: ir.Parallel) -> None:
+        with self.indices.scope(), self.builder.loop(*self.builder.parameters[2:4]) as number:
+            for variable in reversed(statement.variables[1:]):
+                extent = self.indices(variable.extent)
+                quotient = number // extent
+                self.indices.bind(variable, number - quotient * extent)
+                number = quotient
+            self.indices.bind(statement.variables[0], number)
+            self.block(statement.body)

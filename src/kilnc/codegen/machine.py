@@ -1,0 +1,69 @@
+"""LLVM itself: from IR text to object code."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from kilnc.codegen.builder import Module
+from kilnc.target import Target
+
+LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
+
+
+def new_module(target: Target) -> Module:
+    # Without the widths, LLVM may split 512-bit vectors in two. Without "no-builtins", it turns
+    # short loops into calls of memset and memcpy.
+    bits = target.vector_bytes * 8
+    return Module(
+        f'nounwind "no-builtins" "tune-cpu"="{target.tune}" '
+        f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+    )
+
+
+@cache
+def _machine(triple: str, cpu: str, features: tuple[str, ...], effort: int) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=cpu,
+        features=",".join(f"+{feature}" for feature in features),
+        opt=effort,
+        reloc="pic",
+        codemodel="small",
+    )
+
+
+def _prepare(module: Module, target: Target, optimize: bool) -> tuple[Any, Any]:
+    machine = _machine(target.triple, target.cpu, target.features, 2 if optimize else 0)
+    parsed = llvm.parse_assembly(str(module))
+    parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)
+    parsed.verify()
+    if optimize:
+        # Loops arrive tiled, unrolled and vectorised, with their indices hoisted, so little is
+        # left to do. A pass manager must not be run twice.
+        options = llvm.create_pipeline_tuning_options(2)
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        with options, llvm.create_pass_builder(machine, options) as pass_builder:
+            with llvm.create_new_module_pass_manager() as passes:
+                passes.add_sroa_pass()
+                passes.add_simplify_cfg_pass()
+                passes.add_new_gvn_pass()
+                passes.add_instruction_combine_pass()
+                passes.add_simplify_cfg_pass()
+                passes.run(parsed, pass_builder)
+    return machine, parsed
+
+
+def object_code(module: Module, target: Target, optimize: bool = True) -> bytes:
+    machine, parsed = _prepare(module, target, optimize)
+    with parsed:
+        return bytes(machine.emit_object(parsed))
+
+
+def assembly(module: Module, target: Target) -> str:
+    machine, parsed = _prepare(module, target, True)
+    with parsed:
+        return str(machine.emit_assembly(parsed))

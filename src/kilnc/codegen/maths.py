@@ -1,0 +1,124 @@
+"""Single-precision maths as vector polynomials, where LLVM would call libm lane by lane.
+
+The coefficients are minimax fits, lowest degree first. NaN passes through every function, since
+comparisons with it are false and each clamp keeps its operand unless a comparison holds.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from kilnc.codegen.builder import Value
+
+# exp(r) for |r| <= ln(2) / 2, with relative errors 9e-8 and 2e-9.
+_EXP_SHORT = (1.0, 0.9999997, 0.49999148, 0.16667637, 0.041898098, 0.008290283)
+_EXP = (1.0, 1.0, 0.49999994, 0.1666643, 0.041668005, 0.008374184, 0.0013843619)
+# (log(1 + f) - f) / f**2, for 1 + f within a factor sqrt(2) of one.
+_LOG = (
+    *(-0.49999988, 0.33333325, -0.25001583, 0.20001975, -0.16609082),
+    *(0.14181814, -0.13242985, 0.12904494, -0.07621856),
+)
+# f(x) / x as a ratio of polynomials in x**2, up to where f rounds to one.
+_TANH = (
+    9.0,
+    (1.0, 0.13381027, 0.0034955894, 2.0609103e-05, 1.3354689e-08),
+    (1.0, 0.46714342, 0.025876988, 0.0003285637, 7.7765696e-07),
+)
+_ERF = (
+    3.95,
+    (1.1283791, 0.19155033, 0.05287545, 0.0038081636, 0.00028468802, 2.025911e-06),
+    (1.0, 0.5030897, 0.114559636, 0.015055093, 0.0011707267, 3.7831847e-05),
+)
+# The normal distribution's tail beyond x >= 0 is 1 / p(x)**16, to within 3e-7 / max(x, 1).
+_TAIL = (
+    1.0442739,
+    0.052073978,
+    0.022083707,
+    0.0034092858,
+    5.1275478e-05,
+    4.6670622e-05,
+    6.216745e-06,
+)
+
+# ln(2) in two parts, the first short enough that its product with an exponent is exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23  # Adding this rounds to an integer, and leaves it in the low bits.
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        result = result * x + coefficient
+    return result
+
+
+def _at_least(x: Value, low: float) -> Value:
+    return x.builder.select(x < low, low, x)
+
+
+def _at_most(x: Value, high: float) -> Value:
+    return x.builder.select(x > high, high, x)
+
+
+def _reduce(x: Value, bias: int) -> tuple[Value, Value]:
+    """x = n * ln(2) + r. Gives r, and an integer whose low bits are n + bias."""
+    shifted = x * (1 / math.log(2)) + (_ROUNDER + bias)
+    n = shifted - (_ROUNDER + bias)
+    return n * -_LN2_LOW + (n * -_LN2_HIGH + x), shifted.to("bitcast", "i32")
+
+
+def _power_of_two(biased: Value) -> Value:
+    return (biased << 23).to("bitcast", "float")
+
+
+def exp(x: Value) -> Value:
+    r, n = _reduce(_at_most(_at_least(x, -104.0), 89.0), 254)
+    # Two factors reach the subnormal numbers and infinity, which one exponent field cannot.
+    half = (n & 0x3FF) >> 1
+    return _polynomial(r, _EXP) * _power_of_two(half) * _power_of_two(n - half)
+
+
+def exp_negative(x: Value) -> Value:
+    r, n = _reduce(_at_least(x, -88.0), 127)  # At -88 the exponent field is zero, and so is 2**n.
+    return _polynomial(r, _EXP_SHORT) * _power_of_two(n)
+
+
+def log(x: Value) -> Value:
+    select = x.builder.select
+    subnormal = x < 2.0**-126
+    bits = select(subnormal, x * 2.0**24, x).to("bitcast", "i32")
+    exponent = x.builder.binary("ashr", bits - 0x3F3504F3, 23)  # Rounds at sqrt(1/2).
+    f = (bits - (exponent << 23)).to("bitcast", "float") - 1.0
+    n = exponent.to("sitofp", "float")
+    n = select(subnormal, n - 24.0, n)
+    result = n * _LN2_HIGH + (n * _LN2_LOW + (_polynomial(f, _LOG) * (f * f) + f))
+    result = select(x < math.inf, result, x)
+    return select(x.equals(0.0), -math.inf, select(x < 0.0, math.nan, result))
+
+
+def _odd_rational(x: Value, limit: float, above: Sequence[float], below: Sequence[float]) -> Value:
+    magnitude = x.intrinsic("fabs")
+    square = magnitude * magnitude
+    ratio = magnitude * _polynomial(square, above) / _polynomial(square, below)
+    saturated = x.builder.select(magnitude > limit, 1.0, _at_most(ratio, 1.0))
+    return saturated.intrinsic("copysign", x)
+
+
+def gelu(x: Value) -> Value:
+    power = _polynomial(x.intrinsic("fabs"), _TAIL)
+    for _ in range(4):
+        power = power * power
+    tail = 1.0 / power
+    return x * x.builder.select(x > 0.0, 1.0 - tail, tail)
+
+
+FUNCTIONS: dict[str, Callable[[Value], Value]] = {
+    "exp": exp,
+    "exp_negative": exp_negative,
+    "log": log,
+    "tanh": lambda x: _odd_rational(x, *_TANH),
+    "erf": lambda x: _odd_rational(x, *_ERF),
+    "gelu": gelu,
+}

@@ -1,0 +1,130 @@
+"""Loads and stores in a vector loop: whole, masked, broadcast or gathered, as the offset allows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from kilnc import dims
+from kilnc.codegen.builder import Builder, Value, alignment
+from kilnc.codegen.conversions import from_memory, memory_type, register_type, to_memory
+from kilnc.codegen.indices import Indices
+from kilnc.dims import Dim, Variable
+from kilnc.loops.ir import Buffer, Scope
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The vector loop that a statement is in, if any, and which of its lanes are active."""
+
+    variable: Variable | None = None
+    count: int = 1
+    mask: Value | None = None
+
+
+@dataclass
+class Memory:
+    builder: Builder
+    indices: Indices
+    pointers: dict[Buffer, Value] = field(default_factory=dict)
+    registers: dict[tuple[Buffer, int], Value] = field(default_factory=dict)
+
+    def load(self, buffer: Buffer, offset: Dim, lanes: Lanes) -> Value:
+        """A scalar, if all lanes read the same element."""
+        base, stride = _split(offset, lanes)
+        count = 1 if stride == 0 else lanes.count
+        if buffer.scope is Scope.REGISTER:
+            return self.builder.load(
+                self.register(buffer, base, count), register_type(buffer.dtype), count
+            )
+        element = memory_type(buffer.dtype)
+        # What inactive lanes read is never used, so only a read outside the buffer needs a mask.
+        mask = None if lanes.mask is None or dims.is_within(offset, buffer.elements) else lanes.mask
+        if stride in (0, 1):
+            stored = self._load_run(
+                self._address(buffer, base), element, count, mask if stride else None
+            )
+        elif stride is not None and mask is None:
+            stored = self._load_strided(self._address(buffer, base), element, count, stride)
+        else:
+            stored = self._gather(self._address(buffer, offset), element, mask)
+        return from_memory(stored, buffer.dtype)
+
+    def store(self, buffer: Buffer, offset: Dim, value: Value, lanes: Lanes) -> None:
+        builder = self.builder
+        base, stride = _split(offset, lanes)
+        value = builder.splat(value, lanes.count)
+        if buffer.scope is Scope.REGISTER:
+            builder.store(value, self.register(buffer, base, lanes.count))
+            return
+        stored = to_memory(value, buffer.dtype)
+        if lanes.count == 1 or (stride == 1 and lanes.mask is None):
+            builder.store(stored, self._address(buffer, base))
+            return
+        address = self._address(buffer, base if stride == 1 else offset)
+        name = "store" if stride == 1 else "scatter"
+        arguments = [stored, address, self._mask(lanes.mask, lanes.count)]
+        self._masked(name, stored, address, arguments, "void")
+
+    def register(self, buffer: Buffer, offset: Dim, count: int) -> Value:
+        assert isinstance(offset, int), f"{buffer.name} is in registers, but is indexed by {offset}"
+        if (buffer, offset) not in self.registers:
+            self.registers[buffer, offset] = self.builder.variable(
+                register_type(buffer.dtype), count
+            )
+        return self.registers[buffer, offset]
+
+    def _address(self, buffer: Buffer, offset: Dim) -> Value:
+        element = memory_type(buffer.dtype)
+        return self.builder.offset(self.pointers[buffer], element, self.indices(offset))
+
+    def _mask(self, mask: Value | None, count: int) -> Value:
+        return self.builder.constant(1, "i1", count) if mask is None else mask
+
+    def _masked(
+        self, name: str, data: Value, address: Value, arguments: list[Value], result: str
+    ) -> Value:
+        callee = f"@llvm.masked.{name}.{data.suffix}.{address.suffix}"
+        aligned = f"align {alignment(data.element)} {address.name}"
+        hinted = Value(self.builder, "ptr", address.lanes, aligned)
+        arguments = [hinted if argument is address else argument for argument in arguments]
+        return self.builder.call(callee, result, arguments, 1 if result == "void" else data.lanes)
+
+    def _load_run(self, address: Value, element: str, count: int, mask: Value | None) -> Value:
+        if mask is None:
+            return self.builder.load(address, element, count)
+        zeros = self.builder.constant(0, element, count)
+        return self._masked("load", zeros, address, [address, mask, zeros], element)
+
+    def _gather(self, addresses: Value, element: str, mask: Value | None) -> Value:
+        if addresses.lanes == 1:
+            return self.builder.load(addresses, element)
+        zeros = self.builder.constant(0, element, addresses.lanes)
+        arguments = [addresses, self._mask(mask, addresses.lanes), zeros]
+        return self._masked("gather", zeros, addresses, arguments, element)
+
+    def _load_strided(self, address: Value, element: str, count: int, stride: Dim) -> Value:
+        builder = self.builder
+
+        def one_by_one() -> Value:
+            result = Value(builder, element, count, "poison")
+            for lane in range(count):
+                place = builder.offset(address, element, self.indices(stride * lane))
+                result = builder.insert(result, builder.load(place, element), lane)
+            return result
+
+        if isinstance(stride, int) or dims.limits(stride)[1] > 1:
+            return one_by_one()
+        # A size that may turn out to be 1 and broadcast. It seldom does.
+        result = builder.variable(element, count)
+        builder.branch(
+            self.indices(stride).equals(1),
+            lambda: builder.store(builder.load(address, element, count), result),
+            lambda: builder.store(one_by_one(), result),
+        )
+        return builder.load(result, element, count)
+
+
+def _split(offset: Dim, lanes: Lanes) -> tuple[Dim, Dim | None]:
+    """The first lane's offset and the stride between lanes; no stride if they are irregular."""
+    parts = (0, offset) if lanes.variable is None else dims.split_linear(offset, lanes.variable)
+    return (offset, None) if parts is None else (parts[1], parts[0])

@@ -1,0 +1,243 @@
+"""Floor division and modulo by a positive size, which vanish wherever intervals allow."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from kilnc.dims.intervals import Minimum, bounds, is_within
+from kilnc.dims.interning import Interned
+from kilnc.dims.polynomial import (
+    Atom,
+    Bounds,
+    Dim,
+    Limits,
+    Monomial,
+    Shape,
+    as_atom,
+    atoms,
+    from_terms,
+    limits,
+    product,
+    split_linear,
+    terms,
+    varies,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class _Division(Atom, metaclass=Interned):
+    value: Dim
+    divisor: Dim
+
+    @property
+    def operands(self) -> Shape:
+        return self.value, self.divisor
+
+    def spelled(self, operator: str) -> str:
+        left, right = (
+            str(dim) if isinstance(dim, int) or as_atom(dim) else f"({dim})"
+            for dim in self.operands
+        )
+        return f"({left} {operator} {right})"
+
+
+class FloorDiv(_Division):
+    def __str__(self) -> str:
+        return self.spelled("//")
+
+    def rebuild(self, *operands: Dim) -> Dim:
+        return floordiv(*operands)
+
+    def find_limits(self) -> Limits:
+        low, high = limits(self.value)
+        if not isinstance(self.divisor, int):
+            return min(low, 0), max(high, 0)
+        return (
+            low if math.isinf(low) else low // self.divisor,
+            high if math.isinf(high) else high // self.divisor,
+        )
+
+    def find_bounds(self) -> Bounds:
+        low, high = bounds(self.value)
+        if high is not None and (exact := divide_exactly(high + 1, self.divisor)) is not None:
+            high = exact - 1
+        elif high is not None:
+            high = floordiv(high, self.divisor)
+        return None if low is None else floordiv(low, self.divisor), high
+
+
+class Mod(_Division):
+    def __str__(self) -> str:
+        return self.spelled("%")
+
+    def rebuild(self, *operands: Dim) -> Dim:
+        return mod(*operands)
+
+    def find_limits(self) -> Limits:
+        return 0, max(limits(self.divisor)[1] - 1, 0)
+
+    def find_bounds(self) -> Bounds:
+        return 0, self.divisor - 1
+
+
+def _long_division(value: Dim, divisor: Dim) -> tuple[Dim, Dim]:
+    """A quotient and a remainder, the quotient taking every term that the divisor divides."""
+    leading, leading_coefficient = next(iter(terms(divisor).items()))
+    quotient: dict[Monomial, int] = {}
+    for monomial, coefficient in terms(value).items():
+        if not monomial and isinstance(divisor, int):
+            quotient[()] = coefficient // divisor
+        elif coefficient % leading_coefficient == 0:
+            rest = list(monomial)
+            for atom in leading:
+                if atom not in rest:
+                    break
+                rest.remove(atom)
+            else:
+                quotient[tuple(rest)] = coefficient // leading_coefficient
+    whole = from_terms(quotient)
+    return whole, value - whole * divisor
+
+
+def divide_exactly(value: Dim, divisor: Dim) -> Dim | None:
+    if divisor == 0:
+        return None
+    quotient, remainder = _long_division(value, divisor)
+    return quotient if remainder == 0 else None
+
+
+def _digits(value: Dim, divisor: Dim) -> Iterator[tuple[Dim, Dim, Dim, Dim]]:
+    """Ways to write `value` as `high * base + low` with `0 <= low < base`, `base` dividing.
+
+    Each is `(high, low, base, divisor / base)`.
+    """
+    if len(terms(divisor)) != 1:
+        return
+    ((factors, scale),) = terms(divisor).items()
+    bases = {
+        from_terms({tuple((Counter(factors) & Counter(monomial)).elements()): common})
+        for monomial, coefficient in terms(value).items()
+        if monomial
+        for common in _common_divisors(coefficient, scale, value)
+    }
+    for base in sorted(bases - {1, divisor}, key=lambda base: (-len(str(base)), str(base))):
+        high, low = _long_division(value, base)
+        if high != 0 and is_within(low, base):
+            yield high, low, base, _long_division(divisor, base)[0]
+
+
+def _common_divisors(coefficient: int, divisor: int, value: Dim) -> set[int]:
+    own = math.gcd(coefficient, divisor)
+    return {math.gcd(own, other) for other in terms(value).values()} | {own}
+
+
+@lru_cache(maxsize=1 << 14)
+def floordiv(value: Dim, divisor: Dim) -> Dim:
+    """`value // divisor`. Dividing by zero gives zero: it happens only in empty tensors."""
+    assert not varies(divisor), "a divisor is a size"
+    if divisor == 0:
+        return 0
+    whole, rest = _long_division(value, divisor)
+    if rest == 0 or is_within(rest, divisor):
+        return whole
+    if is_within(value, divisor):
+        return 0
+    for high, _, _, remaining in _digits(rest, divisor):
+        return whole + floordiv(high, remaining)  # (8*i + j) // 32  ->  i // 4, for j < 8
+    offset = terms(rest).get((), 0)
+    match as_atom(rest - offset):
+        case FloorDiv(inner, first):  # (i // 4 + 1) // 8  ->  (i + 4) // 32
+            return whole + floordiv(inner + offset * first, first * divisor)
+        case Mod(inner, period) if offset == 0 and (count := divide_exactly(period, divisor)):
+            return whole + mod(floordiv(inner, divisor), count)  # i % 32 // 8  ->  i // 8 % 4
+    quotient = FloorDiv(rest, divisor)
+    low, high = quotient.limits
+    return whole + (int(low) if low == high else quotient.dim)
+
+
+@lru_cache(maxsize=1 << 14)
+def mod(value: Dim, divisor: Dim) -> Dim:
+    if divisor == 0:
+        return 0
+    rest = _long_division(value, divisor)[1]
+    if rest == 0 or is_within(rest, divisor):
+        return rest
+    if is_within(value, divisor):
+        return value
+    for high, low, base, remaining in _digits(rest, divisor):
+        return mod(high, remaining) * base + low
+    match as_atom(rest):
+        case Mod(inner, period) if divide_exactly(period, divisor):
+            return mod(inner, divisor)
+    if isinstance(quotient := floordiv(rest, divisor), int):
+        return rest - quotient * divisor
+    return Mod(rest, divisor).dim
+
+
+def ceil_div(value: Dim, divisor: Dim) -> Dim:
+    return floordiv(value + divisor - 1, divisor)
+
+
+def round_up(value: Dim, multiple: int) -> Dim:
+    return ceil_div(value, multiple) * multiple
+
+
+def recombine(dim: Dim) -> Dim:
+    """8 * (i // 8) + i % 8  ->  i"""
+    for atom in (atom for monomial in terms(dim) for atom in monomial):
+        if isinstance(atom, Mod) and (parts := split_linear(dim, atom)):
+            quotient = floordiv(atom.value, atom.divisor)
+            merged = parts[0] * (atom.value - quotient * atom.divisor) + parts[1]
+            cancelled = _top_atoms(quotient) - atoms(atom.value) - atoms(atom.divisor)
+            if cancelled and cancelled.isdisjoint(_top_atoms(merged)):
+                return recombine(merged)
+    return dim
+
+
+def _top_atoms(dim: Dim) -> set[Atom]:
+    return {atom for monomial in terms(dim) for atom in monomial}
+
+
+def flatten(indices: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    """The row-major position of `indices` in `shape`."""
+    position: Dim = 0
+    for index, extent in zip(indices, shape, strict=True):
+        position = recombine(position * extent + index)
+    return position
+
+
+def unflatten(position: Dim, shape: Sequence[Dim]) -> Shape:
+    """The inverse of `flatten`, for a position that lies inside `shape`."""
+    indices = [floordiv(position, product(shape[axis + 1 :])) for axis in range(len(shape))]
+    outermost = next((axis for axis, extent in enumerate(shape) if extent != 1), None)
+    return tuple(
+        index if axis == outermost else mod(index, extent)
+        for axis, (index, extent) in enumerate(zip(indices, shape, strict=True))
+    )
+
+
+def residues(dim: Dim, modulus: int) -> set[int]:
+    """A set that holds every value that `dim % modulus` can take."""
+    found = {0}
+    for monomial, coefficient in terms(dim).items():
+        if coefficient % modulus == 0:
+            continue
+        match monomial:
+            case ():
+                values = {1}
+            case (Minimum() as atom,):
+                values = residues(atom.left, modulus) | residues(atom.right, modulus)
+            case _:
+                values = set(range(modulus))
+        found = {(sum_ + coefficient * value) % modulus for sum_ in found for value in values}
+    return found
+
+
+def is_multiple(dim: Dim, factor: int) -> bool:
+    if isinstance(dim, int):
+        return dim % factor == 0
+    return residues(dim, factor) == {0}

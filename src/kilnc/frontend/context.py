@@ -1,0 +1,90 @@
+"""What an operator's translation does when it needs the *value* of one of its inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from kilnc import dims, dtypes, ops, te
+from kilnc.dims import Dim, Requirement, Symbol
+from kilnc.errors import ModelError, UnsupportedError
+from kilnc.frontend.source import Source
+from kilnc.graph import Input, Node, apply, constant, topological
+from kilnc.graph.constants import Evaluator
+
+
+class NeedsValues(Exception):
+    """Shapes or axes depend on what these inputs hold, so the model must be specialised on them."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.names = names
+
+
+@dataclass
+class Context:
+    source: Source
+    evaluator: Evaluator
+    node_name: str = ""
+    defined_sizes: dict[Symbol, Node] = field(default_factory=dict)
+    requirements: list[tuple[str, Requirement]] = field(default_factory=list)
+
+    def require(self, requirement: Requirement) -> None:
+        if requirement.condition.never:
+            raise ModelError(requirement.message.format(*requirement.values))
+        if not requirement.condition.always:
+            self.requirements.append((self.node_name, requirement))
+
+    def known_sizes(self, node: Node) -> list[Dim] | None:
+        """The contents of an integer tensor, if they do not depend on data."""
+        if not node.dtype.is_integer:
+            raise ModelError(f"Expected integers, not {node.dtype}.")
+        if node.elements is None:
+            return self.evaluator.value(node).ravel().tolist() if node.is_constant else None
+        sizes = [size for size in map(te.as_dim, node.elements) if size is not None]
+        return sizes if len(sizes) == len(node.elements) else None
+
+    def sizes(self, node: Node, signed: bool = False) -> list[Dim]:
+        """The contents of an integer tensor. Those computed from data become new named sizes."""
+        if (known := self.known_sizes(node)) is not None:
+            return known
+        self._specialise_if_fed(node)
+        if not node.is_small:
+            raise UnsupportedError("The number of axes would depend on data.")
+        flat = apply(ops.reshape, node, shape=(dims.product(node.shape),))
+        values = (
+            apply(ops.slice_axis, flat, axis=0, start=position, length=1)
+            for position in range(dims.typical(flat.shape[0]))
+        )
+        return [self._signed_size(value) if signed else self.define_size(value) for value in values]
+
+    def integers(self, node: Node) -> list[int]:
+        """The contents of a tensor of axes or steps, which must be known when compiling."""
+        known = self.known_sizes(node)
+        if known is None or any(not isinstance(value, int) for value in known):
+            self._specialise_if_fed(node)
+            raise UnsupportedError("Its axes or steps would depend on data or on sizes.")
+        return [dims.typical(value) for value in known]
+
+    def define_size(self, value: Node) -> Dim:
+        """A size that is what the one element of `value` turns out to be."""
+        value = apply(ops.cast, apply(ops.reshape, value, shape=()), dtype=dtypes.int64)
+        if (known := self.known_sizes(value)) is not None:
+            self.require(
+                Requirement(dims.at_least(known[0], 0), "A size is negative: {}.", (known[0],))
+            )
+            return known[0]
+        size = dims.size(f"?{len(self.defined_sizes)}")
+        self.defined_sizes[dims.symbols([size])[0]] = value
+        return size
+
+    def _signed_size(self, value: Node) -> Dim:
+        zero = constant(0, value.dtype)
+        positive, negative = (
+            apply(ops.maximum, x, zero) for x in (value, apply(ops.negate, value))
+        )
+        return self.define_size(positive) - self.define_size(negative)
+
+    def _specialise_if_fed(self, node: Node) -> None:
+        """A few numbers fed for the purpose are worth a compile each; real data is not."""
+        inputs = [part for part in topological([node]) if isinstance(part, Input)]
+        if inputs and all(part.is_small and part.rank <= 1 for part in inputs):
+            raise NeedsValues([part.name for part in inputs])

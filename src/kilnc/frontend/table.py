@@ -1,0 +1,54 @@
+"""The table of ONNX operators.
+
+An entry is a function. Its positional parameters are the node's inputs, None where one is left
+out, and its keyword parameters are the attributes, with ONNX's names and defaults. It may also ask
+for `context`, and for `outputs`, their number.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from kilnc.errors import ModelError
+from kilnc.graph import Node
+
+Translate = Callable[..., Node | Sequence[Node]]
+Function = TypeVar("Function", bound=Translate)
+
+
+@dataclass(frozen=True)
+class Entry:
+    since: int
+    translate: Translate
+    signature: inspect.Signature
+
+
+TABLE: dict[str, list[Entry]] = {}
+
+
+def operator(name: str, since: int = 1) -> Callable[[Function], Function]:
+    """The function serves from operator set `since` until another entry takes over."""
+
+    def register(function: Function) -> Function:
+        TABLE.setdefault(name, []).append(Entry(since, function, inspect.signature(function)))
+        TABLE[name].sort(key=lambda entry: -entry.since)
+        return function
+
+    return register
+
+
+def find_entry(name: str, version: int) -> Entry | None:
+    return next((entry for entry in TABLE.get(name, ()) if entry.since <= version), None)
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"Axis {axis} is out of range for a tensor of {rank} axes.")
+    return axis % rank
+
+
+def axes_of(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    return tuple(sorted({axis_of(axis, rank) for axis in axes}))

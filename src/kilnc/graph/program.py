@@ -1,0 +1,195 @@
+"""The driver's program: calls in order, with the checks and the memory that they need.
+
+The arena comes in *segments*. A new one begins after each kernel that defines a size, since the
+buffers from there on cannot be sized any earlier.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+
+from kilnc import dims
+from kilnc.codegen.driver import THREADS, Address, Check, Instruction, Launch, ReadSize, Reserve
+from kilnc.dims import Dim, Shape, Symbol
+from kilnc.graph.calls import Call
+from kilnc.graph.layouts import Placement
+from kilnc.graph.memory import Lifetime, plan_block
+from kilnc.graph.nodes import Graph, Input, Node, Operation
+from kilnc.kernels import Kernel
+from kilnc.layout import Layout
+from kilnc.runtime.manifest import CheckStep, LaunchStep, LookupEntry
+
+_SCRATCH = "scratch"
+
+
+@dataclass
+class Program:
+    instructions: list[Instruction] = field(default_factory=list)
+    steps: list[CheckStep | LaunchStep] = field(default_factory=list)  # One for each instruction.
+    kernels: dict[str, Kernel] = field(default_factory=dict)  # By symbol.
+    sizes: list[Symbol] = field(default_factory=list)
+    blocks: int = 0
+    output_blocks: list[int | None] = field(default_factory=list)
+
+    def add_check(self, instruction: Instruction, message: str, values: Shape = ()) -> None:
+        self.instructions.append(instruction)
+        self.steps.append(
+            {"kind": "check", "message": message, "values": list(map(dims.encode, values))}
+        )
+
+    def reserve(self, size: Dim) -> int:
+        message = "This call needs {} bytes of memory, which are not to be had."
+        one_thread = dims.substitute(size, {dims.symbols([THREADS])[0]: 1})
+        self.add_check(Reserve(self.blocks, size), message, (one_thread,))
+        self.blocks += 1
+        return self.blocks - 1
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.instructions))
+
+
+def sequence(
+    graph: Graph,
+    calls: list[Call],
+    placement: Placement,
+    weights: Mapping[tuple[Node, Layout], int],
+) -> Program:
+    return _Sequencer(graph, calls, placement, weights).run()
+
+
+@dataclass
+class _Sequencer:
+    graph: Graph
+    calls: list[Call]
+    placement: Placement
+    weights: Mapping[tuple[Node, Layout], int]
+    program: Program = field(default_factory=Program)
+    addresses: dict[Hashable, Address] = field(default_factory=dict)
+
+    def run(self) -> Program:
+        graph, program = self.graph, self.program
+        program.sizes = dims.symbols(extent for node in graph.inputs for extent in node.shape)
+        program.output_blocks = [None] * len(graph.outputs)
+        for number, node in enumerate((*graph.inputs, *graph.outputs.values())):
+            if self.is_known(node.shape):
+                self.addresses[node] = Address("tensor", number)
+        self.sources = _input_names(graph)
+        self.pending = list(graph.requirements)
+        defines = {node: size for size, node in graph.defined_sizes.items()}
+        ends = [at + 1 for at, call in enumerate(self.calls) if call.result in defines]
+        lifetimes = self.lifetimes()
+        for start, end in zip([0, *ends], [*ends, len(self.calls) + 1], strict=True):
+            self.begin_segment(
+                [life for life in lifetimes if start <= life.first < end], start, end
+            )
+            for call in self.calls[start:end]:
+                self.launch(call)
+                if (size := defines.get(call.result)) is not None:
+                    message = _named(call.result.origins[:1], "A size comes out negative, as {}.")
+                    program.add_check(
+                        ReadSize(size, self.addresses[call.result]), message, (size.dim,)
+                    )
+                    program.sizes.append(size)
+        return program
+
+    def is_known(self, sizes: Shape) -> bool:
+        return set(dims.symbols(sizes)) <= set(self.program.sizes)
+
+    def lifetimes(self) -> list[Lifetime]:
+        spans: dict[Node, tuple[int, int]] = {}
+        for number, call in enumerate(self.calls):
+            for node in map(self.placement.owner, call.arguments):
+                if not node.is_constant and node not in self.graph.outputs.values():
+                    spans[node] = spans.get(node, (number,))[0], number
+        return [
+            Lifetime(node, self.placement.layout(node).bytes(node.dtype), *span)
+            for node, span in spans.items()
+            if not isinstance(node, Input)
+        ]
+
+    def begin_segment(self, lifetimes: list[Lifetime], start: int, end: int) -> None:
+        program = self.program
+        waiting, self.pending, seen = self.pending, [], set()
+        for origin, needed in waiting:
+            if not self.is_known(needed.condition.margins + needed.values):
+                self.pending.append((origin, needed))
+            elif needed.condition not in seen:
+                seen.add(needed.condition)
+                program.add_check(
+                    Check(needed.condition), _named((origin,), needed.message), needed.values
+                )
+        for number, node in enumerate(self.graph.outputs.values()):
+            if node not in self.addresses and self.is_known(node.shape):
+                block = program.reserve(dims.product(node.shape) * node.dtype.bytes)
+                program.output_blocks[number], self.addresses[node] = block, Address("block", block)
+        needs = dict.fromkeys(
+            call.kernel.needs.scratch_bytes(THREADS) for call in self.calls[start:end]
+        )
+        if (scratch := reduce(dims.maximum, needs, 0)) != 0:
+            lifetimes = [*lifetimes, Lifetime(_SCRATCH, scratch, start, end)]
+        if lifetimes:
+            offsets, size = plan_block(lifetimes)
+            block = program.reserve(size)
+            self.addresses |= {key: Address("block", block, at) for key, at in offsets.items()}
+
+    def launch(self, call: Call) -> None:
+        kernel, needs = call.kernel, call.kernel.needs
+        self.program.kernels.setdefault(kernel.symbol, kernel)
+        buffers = tuple(
+            Address("weights", offset=self.weights[node, layout])
+            if node.is_constant
+            else self.addresses[self.placement.owner(node)]
+            for node, layout in zip(call.arguments, kernel.layouts, strict=True)
+        )
+        scratch = self.addresses[_SCRATCH] if needs.scratch_bytes(1) != 0 else None
+        launch = Launch(kernel.symbol, buffers, kernel.definition.sizes, scratch, needs.can_fault)
+        tensors = kernel.definition.arguments
+        self.program.instructions.append(launch)
+        self.program.steps.append(
+            {
+                "kind": "launch",
+                "kernel": list(self.program.kernels).index(kernel.symbol),
+                "nodes": list(
+                    dict.fromkeys(name for node in call.operations for name in node.origins)
+                ),
+                "shape": list(map(dims.encode, call.result.shape)),
+                "operations": dims.encode(
+                    2 * dims.total(node.instance.multiply_adds for node in call.operations)
+                ),
+                "bytes": dims.encode(
+                    dims.total(dims.product(x.shape) * x.dtype.bytes for x in tensors)
+                ),
+                "lookups": [entry for node in call.operations for entry in self.lookups(node)],
+            }
+        )
+
+    def lookups(self, node: Operation) -> list[LookupEntry]:
+        given = dict(zip(node.instance.inputs, node.inputs, strict=True))
+        entries: list[LookupEntry] = []
+        for lookup in node.instance.lookups:
+            indices = [
+                given[tensor]
+                for tensor in given
+                if any(load.source is tensor for load in lookup.value.loads)
+            ]
+            names = sorted({name for source in indices for name in self.sources[source]})
+            origin = node.origins[0] if node.origins else node.operator.__name__
+            entries.append({"node": origin, "inputs": names, "extent": dims.encode(lookup.extent)})
+        return entries
+
+
+def _input_names(graph: Graph) -> dict[Node, frozenset[str]]:
+    """For each node, the inputs whose values it depends on."""
+    names: dict[Node, frozenset[str]] = {}
+    for node in graph.nodes:
+        own = frozenset([node.name] if isinstance(node, Input) else [])
+        names[node] = own.union(*(names[source] for source in node.inputs))
+    return names
+
+
+def _named(origins: tuple[str, ...], message: str) -> str:
+    """A node's name is text, also where the message is a format."""
+    prefix = f"Node {origins[0]!r}: " if origins else ""
+    return prefix.replace("{", "{{").replace("}", "}}") + message

@@ -1,0 +1,49 @@
+"""The offset map of a buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kilnc import dims
+from kilnc.dims import Dim, Shape
+from kilnc.dtypes import DType
+from kilnc.layout.tags import Tag
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor as a window, starting at `origin`, on a buffer of shape `extents` in order `tag`.
+
+    The room around the window is a padded row pitch, a halo of zeros, or the other operands of a
+    concatenation.
+    """
+
+    tag: Tag
+    extents: Shape
+    origin: Shape
+
+    @staticmethod
+    def dense(shape: Sequence[Dim], tag: Tag | None = None) -> Layout:
+        return Layout(tag or Tag.plain(len(shape)), tuple(shape), (0,) * len(shape))
+
+    def window(self, start: Sequence[Dim]) -> Layout:
+        """The layout of the part that begins at `start`."""
+        return replace(self, origin=tuple(a + b for a, b in zip(self.origin, start, strict=True)))
+
+    @property
+    def elements(self) -> Dim:
+        return dims.product(self.tag.physical_shape(self.extents))
+
+    def bytes(self, dtype: DType) -> Dim:
+        return dims.ceil_div(self.elements * dtype.bits, 8)
+
+    def offset(self, indices: Sequence[Dim]) -> Dim:
+        """In elements, from the start of the buffer."""
+        physical = self.tag.to_physical(self.window(indices).origin)
+        return dims.flatten(physical, self.tag.physical_shape(self.extents))
+
+    def __str__(self) -> str:
+        text = f"{self.tag}[{', '.join(map(str, self.extents))}]"
+        shifted = any(start != 0 for start in self.origin)
+        return f"{text} from [{', '.join(map(str, self.origin))}]" if shifted else text

@@ -1,0 +1,174 @@
+"""The loop IR: statements over flat buffers, whose values are tensor expressions' scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import TypeAlias
+
+from kilnc import dims, te
+from kilnc.dims import Atom, Condition, Dim, Shape, Symbol, Variable
+from kilnc.dtypes import DType
+
+Statement: TypeAlias = "For | Parallel | If | Allocate | Store | Prefetch | Transpose"
+Block: TypeAlias = "tuple[Statement, ...]"
+
+
+class Scope(StrEnum):
+    ARGUMENT = "argument"
+    SHARED = "shared"  # Scratch memory that all threads see.
+    THREAD = "thread"  # Scratch memory of one thread.
+    STACK = "stack"
+    REGISTER = "register"  # Once loops are unrolled, every offset into it is a constant.
+
+
+class Kind(StrEnum):
+    SERIAL = "serial"
+    PARALLEL = "parallel"
+    UNROLLED = "unrolled"
+    VECTOR = "vector"
+
+    @property
+    def is_static(self) -> bool:
+        """Whether code is generated for each iteration, so that their number must be bounded."""
+        return self in (Kind.UNROLLED, Kind.VECTOR)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer(te.Source):
+    name: str
+    shape: Shape  # One axis.
+    dtype: DType
+    scope: Scope
+
+    @property
+    def elements(self) -> Dim:
+        return self.shape[0]
+
+    def __getitem__(self, offset: Dim) -> te.Load:
+        return te.Load(self, (offset,), self.dtype)
+
+
+@dataclass(frozen=True)
+class For:
+    """`extent` is at most the variable's own. In a vector loop, the lanes beyond it are masked."""
+
+    variable: Variable
+    extent: Dim
+    kind: Kind
+    body: Block
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """One task for each combination of the variables, the last of them varying fastest."""
+
+    variables: tuple[Variable, ...]
+    body: Block
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Condition
+    body: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True)
+class Allocate:
+    buffer: Buffer
+    body: Block
+
+
+@dataclass(frozen=True)
+class Store:
+    """`buffer[offset] = value`, or with an operation to `combine` by, `buffer[offset] += value`.
+
+    In a vector loop that `offset` does not depend on, all lanes are combined into one element.
+    """
+
+    buffer: Buffer
+    offset: Dim
+    value: te.Expr
+    combine: str | None = None
+    strict: bool = False
+    partial: bool = False  # The lanes hold partial results, so masked ones must keep theirs.
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint, which may point outside the buffer."""
+
+    buffer: Buffer
+    byte: Dim
+
+
+@dataclass(frozen=True)
+class Transpose:
+    """Transpose in place a square of registers, each of which holds `lanes` elements."""
+
+    buffer: Buffer
+    lanes: int
+
+
+@dataclass(frozen=True)
+class Function:
+    arguments: tuple[Buffer, ...]
+    sizes: tuple[Symbol, ...]
+    body: Block
+
+
+def loop(variable: Variable, extent: Dim, kind: Kind, body: Block) -> Block:
+    if not body or dims.limits(extent)[1] <= 0:
+        return ()
+    return (For(variable, extent, kind, body),)
+
+
+def branch(condition: Condition, body: Block, otherwise: Block = ()) -> Block:
+    if condition.always or condition.never:
+        return body if condition.always else otherwise
+    return (If(condition, body, otherwise),) if body or otherwise else ()
+
+
+def concatenate(blocks: Iterable[Block]) -> Block:
+    return tuple(statement for block in blocks for statement in block)
+
+
+def map_bodies(statement: Statement, function: Callable[[Block], Block]) -> Statement:
+    match statement:
+        case If(condition, body, otherwise):
+            return If(condition, function(body), function(otherwise))
+        case For() | Parallel() | Allocate():
+            return replace(statement, body=function(statement.body))
+    return statement
+
+
+def walk(block: Block) -> Iterator[Statement]:
+    for statement in block:
+        yield statement
+        yield from walk(getattr(statement, "body", ()))
+        yield from walk(getattr(statement, "otherwise", ()))
+
+
+def substitute(block: Block, mapping: Mapping[Atom, Dim]) -> Block:
+    """Replace atoms throughout, dropping the loops and branches that this empties."""
+
+    def index(dim: Dim) -> Dim:
+        return dims.substitute(dim, mapping)
+
+    def each(statement: Statement) -> Block:
+        match statement:
+            case For(variable, extent, kind, body):
+                return loop(variable, index(extent), kind, substitute(body, mapping))
+            case If(condition, body, otherwise):
+                sides = substitute(body, mapping), substitute(otherwise, mapping)
+                return branch(condition.map(index), *sides)
+            case Store(buffer, offset, value, combine, strict, partial):
+                value = te.substitute(value, mapping)
+                return (Store(buffer, index(offset), value, combine, strict, partial),)
+            case Prefetch(buffer, byte):
+                return (Prefetch(buffer, index(byte)),)
+        return (map_bodies(statement, lambda body: substitute(body, mapping)),)
+
+    return concatenate(map(each, block))

@@ -1,0 +1,115 @@
+"""Give full tiles code of their own, in which every static loop has a constant extent.
+
+    for i < 3:                                for i < 2:
+      unrolled for j < min(4, 10 - 4*i):        unrolled for j < 4:  ...
+        ...                                   unrolled for j < 2:    ...
+
+When the remainder is not known, an unrolled loop gets one version for each value it can have, and
+a vector loop gets one masked version.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+
+from kilnc import dims
+from kilnc.dims import Dim, Minimum, Variable
+from kilnc.loops import ir
+from kilnc.loops.ir import Block, For, Kind, Statement
+
+Extents = Mapping[Variable, Dim]  # Of the enclosing loops.
+
+
+def separate_tails(block: Block, extents: Extents | None = None) -> Block:
+    """Each choice of version is made as far out as its variables allow."""
+    extents = extents or {}
+    tile = next((tile for tile, _ in _tiles(block) if _is_known(tile, extents)), None)
+    if tile is None:
+        return ir.concatenate(_descend(statement, extents) for statement in block)
+
+    def is_sized(statement: Statement) -> bool:
+        return any(other is tile for other, _ in _tiles((statement,)))
+
+    runs = ((sized, tuple(run)) for sized, run in groupby(block, is_sized))
+    versioned = (_versions(run, tile, extents) if sized else run for sized, run in runs)
+    return separate_tails(ir.concatenate(versioned), extents)
+
+
+def _descend(statement: Statement, extents: Extents) -> Block:
+    match statement:
+        case For(variable, extent, kind, body):
+            extents_inside = {**extents, variable: extent}
+            for tile, _ in _tiles(body) if kind is Kind.SERIAL else ():
+                length = _tiled_length(tile, variable, extent)
+                if length is not None and _is_known(tile, extents_inside):
+                    return separate_tails(_peel(statement, tile, length), extents)
+            extents = extents_inside
+        case ir.Parallel(variables):
+            extents = {**extents, **{variable: variable.extent for variable in variables}}
+    return (ir.map_bodies(statement, lambda body: separate_tails(body, extents)),)
+
+
+def _tiles(block: Block) -> Iterator[tuple[Minimum, Kind]]:
+    """The `min(size, remaining)` atoms that set the extents of static loops."""
+    for statement in ir.walk(block):
+        if isinstance(statement, For) and statement.kind.is_static:
+            for monomial in dims.terms(statement.extent):
+                for atom in monomial:
+                    if isinstance(atom, Minimum) and isinstance(atom.left, int) and atom.left > 0:
+                        yield atom, statement.kind
+
+
+def _is_known(tile: Minimum, extents: Extents) -> bool:
+    return all(atom in extents for atom in tile.atoms if isinstance(atom, Variable))
+
+
+def _size(tile: Minimum) -> int:
+    assert isinstance(tile.left, int)
+    return tile.left
+
+
+def _tiled_length(tile: Minimum, variable: Variable, extent: Dim) -> Dim | None:
+    """The length that this loop cuts into such tiles, if it does. Then none of them is empty."""
+    slope, length = dims.split_linear(tile.right, variable) or (0, 0)
+    cuts = slope == -_size(tile) and extent == dims.ceil_div(length, _size(tile))
+    return length if cuts else None
+
+
+def _remainders(block: Block, tile: Minimum, length: Dim) -> list[int] | None:
+    """The sizes of partial tiles that get a version each, or None for one masked version."""
+    sizes = sorted(dims.residues(length, _size(tile)) - {0})
+    unrolled = any(other is tile and kind is Kind.UNROLLED for other, kind in _tiles(block))
+    return sizes if unrolled or len(sizes) <= 1 else None
+
+
+def _peel(loop: For, tile: Minimum, length: Dim) -> Block:
+    size = _size(tile)
+    whole, rest = length // size, length % size
+    full = ir.loop(loop.variable, whole, Kind.SERIAL, ir.substitute(loop.body, {tile: size}))
+
+    def last(extent: Dim) -> Block:
+        return ir.substitute(loop.body, {tile: extent, loop.variable: whole})
+
+    remainders = _remainders(loop.body, tile, length)
+    if remainders is None:
+        return full + ir.branch(dims.at_least(rest, 1), last(rest))
+    tail: Block = ()
+    for remainder in remainders:
+        tail = ir.branch(dims.at_least(rest, remainder), last(remainder), tail)
+    return full + tail
+
+
+def _versions(block: Block, tile: Minimum, extents: Extents) -> Block:
+    size, remaining = _size(tile), tile.right
+    remainders = _remainders(block, tile, remaining)
+    cases: list[int] = [*(remainders or ()), size]
+    if remainders is None:
+        result = ir.substitute(block, {tile: remaining % size})
+    else:
+        occupied = any(_tiled_length(tile, *loop) is not None for loop in extents.items())
+        result = ir.substitute(block, {tile: cases.pop(0) if occupied else 0})
+    for case in cases:
+        version = ir.substitute(block, {tile: case})
+        result = ir.branch(dims.at_least(remaining, case), version, result)
+    return result

@@ -1,0 +1,81 @@
+"""What every pass may assume of the loop IR, and must preserve."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from kilnc import dims, te
+from kilnc.dims import Atom, Symbol, Variable
+from kilnc.loops import ir
+from kilnc.loops.ir import Block, Function, Kind, Scope, Statement
+from kilnc.loops.printer import format_block
+
+
+class VerificationError(AssertionError):
+    """A pass produced malformed loops. This is a fault in kilnc, never in a model."""
+
+
+@dataclass(frozen=True)
+class _Context:
+    after: str  # The pass that ran last.
+    bound: frozenset[Atom]
+    buffers: frozenset[te.Source]
+    in_loop: bool = False
+    in_vector: bool = False
+
+    def check(self, holds: bool, problem: str, statement: Statement) -> None:
+        if not holds:
+            text = "\n".join(format_block((statement,)).splitlines()[:12])
+            raise VerificationError(f"After {self.after}: {problem}, in\n{text}")
+
+    def check_atoms(self, atoms: Iterable[Atom], statement: Statement) -> None:
+        for atom in atoms:
+            if isinstance(atom, Variable | Symbol) and atom not in self.bound:
+                self.check(False, f"{atom} is not bound", statement)
+
+    def check_buffers(self, buffers: Iterable[te.Source], statement: Statement) -> None:
+        for buffer in buffers:
+            if buffer not in self.buffers:
+                self.check(False, f"{buffer.name} is not allocated", statement)
+
+
+def verify(function: Function, after: str) -> None:
+    _verify(
+        function.body, _Context(after, frozenset(function.sizes), frozenset(function.arguments))
+    )
+
+
+def _verify(block: Block, context: _Context) -> None:
+    for statement in block:
+        is_store = isinstance(statement, ir.Store)
+        context.check(is_store or not context.in_vector, "a vector loop holds more", statement)
+        match statement:
+            case ir.For(variable, extent, kind, body):
+                context.check_atoms(dims.atoms(extent), statement)
+                context.check(variable not in context.bound, "a variable is rebound", statement)
+                bounded = isinstance(variable.extent, int) or not kind.is_static
+                context.check(bounded, "a static loop has no fixed bound", statement)
+                inner = replace(context, bound=context.bound | {variable}, in_loop=True)
+                _verify(body, replace(inner, in_vector=kind is Kind.VECTOR))
+            case ir.Parallel(variables, body):
+                context.check(not context.in_loop, "a parallel loop is nested", statement)
+                _verify(body, replace(context, bound=context.bound | {*variables}, in_loop=True))
+            case ir.If(condition, body, otherwise):
+                for margin in condition.margins:
+                    context.check_atoms(dims.atoms(margin), statement)
+                _verify(body + otherwise, context)
+            case ir.Allocate(buffer, body):
+                context.check(not dims.varies(buffer.elements), "a buffer's size varies", statement)
+                racy = buffer.scope is Scope.SHARED and context.in_loop
+                context.check(not racy, "shared memory is allocated in a loop", statement)
+                _verify(body, replace(context, buffers=context.buffers | {buffer}))
+            case ir.Store(buffer, offset, value):
+                context.check_atoms(dims.atoms(offset) | value.atoms, statement)
+                context.check_buffers([buffer, *(load.source for load in value.loads)], statement)
+                context.check(value.dtype is buffer.dtype, "a store changes type", statement)
+            case ir.Prefetch(buffer, byte):
+                context.check_atoms(dims.atoms(byte), statement)
+                context.check_buffers([buffer], statement)
+            case ir.Transpose(buffer):
+                context.check_buffers([buffer], statement)

@@ -1,0 +1,102 @@
+"""Reductions, and the normalisations built on them. Reduced axes are kept, with size 1."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kilnc import dims, dtypes, te
+from kilnc.dims import Dim, Shape
+from kilnc.te import Expr, Tensor
+
+Axes = tuple[int, ...]
+
+
+def _over(
+    shape: Shape, axes: Axes, reducer: te.Reducer, term: Callable[[Shape], Expr], name: str
+) -> Tensor:
+    def element(*at: Dim) -> Expr:
+        running = {axis: te.reduce_axis((0, shape[axis])) for axis in axes}
+        full = tuple(running.get(axis, index) for axis, index in enumerate(at))
+        return reducer(term(full), list(running.values()))
+
+    return te.compute(
+        [1 if axis in axes else size for axis, size in enumerate(shape)], element, name
+    )
+
+
+def _row(at: Shape, axes: Axes) -> Shape:
+    return tuple(0 if axis in axes else index for axis, index in enumerate(at))
+
+
+def _wide(x: Tensor, at: Shape) -> Expr:
+    return x[at].astype(dtypes.accumulator(x.dtype))
+
+
+def _count(x: Tensor, axes: Axes) -> Expr:
+    count = dims.product(x.shape[axis] for axis in axes)
+    return te.index_value(count).astype(dtypes.accumulator(x.dtype))
+
+
+def reduce(x: Tensor, *, axes: Axes, reducer: te.Reducer) -> Tensor:
+    result = _over(x.shape, axes, reducer, lambda at: _wide(x, at), "reduced")
+    return te.compute(result.shape, lambda *at: result[at].astype(x.dtype), "reduce")
+
+
+def mean(x: Tensor, *, axes: Axes) -> Tensor:
+    total = _over(x.shape, axes, te.sum, lambda at: _wide(x, at), "total")
+    return te.compute(
+        total.shape, lambda *at: (total[at] / _count(x, axes)).astype(x.dtype), "mean"
+    )
+
+
+def position_of_extreme(x: Tensor, *, axis: int, greatest: bool, last: bool) -> Tensor:
+    """Of the first, or the `last`, among equals. As in NumPy, NaN counts as the extreme."""
+    best = _over(x.shape, (axis,), te.max if greatest else te.min, lambda at: x[at], "best")
+
+    def candidate(at: Shape) -> Expr:
+        found = te.equal(x[at], best[_row(at, (axis,))]) | te.isnan(x[at])
+        return te.where(found, te.index_value(at[axis]), -1 if last else x.shape[axis])
+
+    return _over(x.shape, (axis,), te.max if last else te.min, candidate, "position")
+
+
+def _shifted(x: Tensor, axes: Axes) -> Callable[[Shape], Expr]:
+    """x less its greatest element. NaN needs no care here: it reaches the sum that follows."""
+    peak = _over(x.shape, axes, te.largest, lambda at: _wide(x, at), "peak")
+    # Fused with a multiplication that gave x, the difference could come out above zero.
+    return lambda at: te.apply("sub", _wide(x, at), peak[_row(at, axes)], strict=True)
+
+
+def softmax(x: Tensor, *, axes: Axes) -> Tensor:
+    shifted = _shifted(x, axes)
+    weights = te.compute(x.shape, lambda *at: te.exp_negative(shifted(at)), "weights")
+    total = _over(x.shape, axes, te.sum, lambda at: weights[at], "total")
+    scale = te.compute(total.shape, lambda *at: 1 / total[at], "scale")
+    return te.compute(
+        x.shape, lambda *at: (weights[at] * scale[_row(at, axes)]).astype(x.dtype), "softmax"
+    )
+
+
+def log_softmax(x: Tensor, *, axes: Axes) -> Tensor:
+    shifted = _shifted(x, axes)
+    total = _over(x.shape, axes, te.sum, lambda at: te.exp_negative(shifted(at)), "total")
+    offset = te.compute(total.shape, lambda *at: te.log(total[at]), "offset")
+    return te.compute(
+        x.shape, lambda *at: (shifted(at) - offset[_row(at, axes)]).astype(x.dtype), "log_softmax"
+    )
+
+
+def normalize(x: Tensor, *, axes: Axes, epsilon: float, center: bool = True) -> Tensor:
+    """To a mean of zero and a variance of one, in two passes: one would cancel at a large mean."""
+    count = _count(x, axes)
+    total = _over(x.shape, axes, te.sum, lambda at: _wide(x, at), "total")
+    average = te.compute(total.shape, lambda *at: total[at] / count, "average")
+
+    def deviation(at: Shape) -> Expr:
+        return _wide(x, at) - average[_row(at, axes)] if center else _wide(x, at)
+
+    squares = _over(x.shape, axes, te.sum, lambda at: deviation(at) * deviation(at), "squares")
+    scale = te.compute(total.shape, lambda *at: 1 / te.sqrt(squares[at] / count + epsilon), "scale")
+    return te.compute(
+        x.shape, lambda *at: (deviation(at) * scale[_row(at, axes)]).astype(x.dtype), "normalize"
+    )

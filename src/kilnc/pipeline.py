@@ -1,0 +1,115 @@
+"""The passes from a graph to an artifact, in order."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import kilnc
+from kilnc import dims
+from kilnc.codegen import machine
+from kilnc.codegen.driver import emit_driver
+from kilnc.graph import Graph, Node, algebra
+from kilnc.graph.calls import Call, KernelLibrary
+from kilnc.graph.constants import Evaluator, pack_weights
+from kilnc.graph.fusion import fuse
+from kilnc.graph.layouts import choose_layouts
+from kilnc.graph.program import Program, sequence
+from kilnc.graph.rewriting import rewrite
+from kilnc.kernels import runtime_code
+from kilnc.runtime import abi
+from kilnc.runtime.artifact import Artifact
+from kilnc.runtime.manifest import TensorEntry, VariantEntry
+from kilnc.target import Target
+
+Progress = Callable[
+    [str, int, int], None
+]  # What is being done, how much of it is, and of how much.
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """An artifact, with the levels that it came through."""
+
+    graph: Graph
+    calls: list[Call]
+    program: Program
+    artifact: Artifact
+
+
+def compile_graph(
+    graph: Graph,
+    target: Target,
+    evaluator: Evaluator,
+    nodes: Sequence[str] = (),
+    folded_inputs: Sequence[str] = (),
+    progress: Progress = lambda *_: None,
+) -> Compilation:
+    graph = rewrite(graph, algebra.RULES)
+    # Layouts come before fusion, which must know along which axes a kernel's rows lie.
+    graph, placement = choose_layouts(graph)
+    calls = KernelLibrary(target).calls(fuse(graph, placement), placement)
+
+    kernels = list(dict.fromkeys(call.kernel for call in calls))
+    for done, kernel in enumerate(kernels):
+        progress("Compiling kernels", done, len(kernels))
+        assert kernel.code
+
+    # Only now is it known how each schedule wants its constants laid out.
+    progress("Packing weights", 0, 1)
+    uses = (use for call in calls for use in zip(call.arguments, call.kernel.layouts, strict=True))
+    weights, offsets = pack_weights((use for use in uses if use[0].is_constant), evaluator)
+
+    program = sequence(graph, calls, placement, offsets)
+    # The driver is long and straight, and runs once per call: optimising it would gain nothing.
+    driver = machine.object_code(
+        emit_driver(program.instructions, program.sizes, target), target, False
+    )
+    code = [runtime_code(target.architecture), driver, *(k.code for k in program.kernels.values())]
+    artifact = Artifact(
+        {
+            "producer": f"kilnc {kilnc.__version__}",
+            "inputs": [_describe(node.name, node) for node in graph.inputs],
+            "outputs": [_describe(name, node) for name, node in graph.outputs.items()],
+            "folded_inputs": list(folded_inputs),
+            "regions": [
+                {
+                    "backend": "native",
+                    "nodes": list(nodes),
+                    "variants": [_variant(program, calls, target)],
+                }
+            ],
+        },
+        [*map(memoryview, code), weights],
+    )
+    return Compilation(graph, calls, program, artifact)
+
+
+def _describe(name: str, node: Node) -> TensorEntry:
+    return {"name": name, "dtype": node.dtype.name, "shape": list(map(dims.encode, node.shape))}
+
+
+def _variant(program: Program, calls: list[Call], target: Target) -> VariantEntry:
+    """Sections are the runtime, the driver, each kernel, and the weights."""
+    operators = {
+        call.kernel.symbol: [node.operator.__name__ for node in call.operations] for call in calls
+    }
+    return {
+        "target": target.name,
+        "architecture": target.architecture,
+        "system": sys.platform,
+        "features": list(target.features),
+        "abi": abi.VERSION,
+        "runtime": 0,
+        "driver": 1,
+        "weights": 2 + len(program.kernels),
+        "kernels": [
+            {"code": section, "operators": operators[symbol], "schedule": kernel.schedule.to_json()}
+            for section, (symbol, kernel) in enumerate(program.kernels.items(), 2)
+        ],
+        "steps": program.steps,
+        "sizes": [size.name for size in program.sizes],
+        "blocks": program.blocks,
+        "output_blocks": program.output_blocks,
+    }

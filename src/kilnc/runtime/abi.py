@@ -1,0 +1,44 @@
+"""The contract between generated code, the thread pool and the Python that calls them.
+
+    entry   int32 (Call *)                      0, or the number of the step that failed, from 1
+    kernel  void  (Call *, word *arguments)     pointers to its buffers, then its sizes
+    task    void  (Call *, word *arguments, int64 begin, int64 end, int64 thread)
+
+A `Call` and the runtime's table are arrays of 64-bit words. Any change to this page needs a new
+`VERSION`, with the old one still honoured: stored artifacts contain code that relies on it.
+"""
+
+from enum import IntEnum
+
+VERSION = 1
+ENTRY_SYMBOL = "kilnc_run"
+TABLE_SYMBOL = f"kilnc_runtime_v{VERSION}"
+ALIGNMENT = 64  # Of every buffer that kilnc places.
+MOST_THREADS = 256
+
+
+class Call(IntEnum):
+    """The state of one call. Concurrent calls each have their own."""
+
+    RUNTIME = 0  # The table.
+    THREADS = 1
+    WEIGHTS = 2
+    TENSORS = 3  # Pointers to the inputs, then to the outputs.
+    SIZES = 4  # The named sizes. Those that kernels define are written back.
+    BLOCKS = 5  # An (address, capacity) pair for each block of the arena.
+    SCRATCH = 6  # For the kernel that is running: its shared part, then one part for each thread.
+    CLOCKS = 7  # Null, or where each step notes the nanosecond at which it ended.
+    FAULT = 8  # Set by a kernel that read a bad index,
+    FAULT_INDEX = 9  # which was this,
+    FAULT_EXTENT = 10  # into an axis of this size.
+
+
+class Runtime(IntEnum):
+    """The table of functions that the thread pool's object code exports."""
+
+    VERSION = 0
+    PARALLEL_FOR = 1  # void (Call *, task, word *arguments, int64 count)
+    RESERVE = 2  # void *(word *block, int64 bytes): grows the block; null if memory ran out
+    RELEASE = 3  # void (word *block)
+    NOW = 4  # int64 (): nanoseconds
+    FORGET_THREADS = 5  # void (): for a forked child, which has none of them

@@ -1,0 +1,36 @@
+"""Object code into this process, through LLVM's ORC linker, which reports what it cannot load."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from kilnc.errors import ArtifactError
+
+_numbers = itertools.count()
+
+
+@cache
+def _jit() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(suppress_errors=True)
+
+
+class Library:
+    """Objects linked with one another and the C library. The code lives as long as this does."""
+
+    def __init__(self, objects: Iterable[bytes], symbol: str) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process().export_symbol(symbol)
+        for code in objects:
+            builder.add_object_img(code)
+        self._jit = _jit()  # Must outlive the tracker, also while the interpreter shuts down.
+        try:
+            self._tracker = builder.link(self._jit, f"kilnc{next(_numbers)}")
+        except RuntimeError as error:
+            raise ArtifactError(f"The compiled code cannot be linked here: {error}") from None
+        self.address: int = self._tracker[symbol]

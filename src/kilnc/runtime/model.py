@@ -1,0 +1,264 @@
+"""A compiled model: checks its arguments, and makes one native call."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kilnc import dims, target
+from kilnc.dtypes import Array
+from kilnc.errors import ArtifactError, InputError
+from kilnc.runtime import abi
+from kilnc.runtime.arguments import (
+    TensorSpec,
+    address_of,
+    as_array,
+    bind_sizes,
+    check_names,
+    quoted,
+)
+from kilnc.runtime.artifact import Artifact, read_artifact, write_artifact
+from kilnc.runtime.linker import Library
+from kilnc.runtime.manifest import VariantEntry
+from kilnc.runtime.pool import start_pool, thread_count
+from kilnc.runtime.workspace import Workspace, words
+
+Feeds = Mapping[str, Any]
+_MOST_SIGNATURES = 1024
+
+
+@dataclass(frozen=True)
+class Region:
+    """A part of the model that one backend runs, with its measured time if it has one."""
+
+    backend: str
+    nodes: tuple[str, ...]
+    seconds: float | None = None
+
+
+class Model(ABC):
+    """What `kilnc.compile` and `kilnc.load` return. Any number of threads may run it at once."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    placement: list[Region]
+    threads: int
+
+    @abstractmethod
+    def run(self, feeds: Feeds) -> dict[str, Array]:
+        """The outputs by name, in the model's order. They are the caller's to keep."""
+
+    @abstractmethod
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a `.kiln` file. A failure leaves what was at `path` as it was."""
+
+
+@dataclass(frozen=True)
+class _Signature:
+    """What follows from one set of input shapes."""
+
+    sizes: list[int]
+    output_shapes: list[tuple[int, ...] | None]  # None until a kernel has defined it.
+
+
+class NativeModel(Model):
+    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+        manifest = artifact.manifest
+        self.artifact = artifact
+        self.inputs = tuple(map(TensorSpec.from_entry, manifest["inputs"]))
+        self.outputs = tuple(map(TensorSpec.from_entry, manifest["outputs"]))
+        self.threads = thread_count(threads)
+        (region,) = manifest["regions"]
+        self.placement = [Region(region["backend"], tuple(region["nodes"]))]
+        variants = region["variants"]
+        self.variant = next((one for one in variants if not _obstacle(one)), variants[-1])
+        self.obstacle = _obstacle(self.variant)  # Such a model can still be saved for elsewhere.
+        self._output_shapes = [list(map(dims.decode, out["shape"])) for out in manifest["outputs"]]
+        self._signatures: dict[tuple[tuple[int, ...], ...], _Signature] = {}
+        self._idle: list[Workspace] = []
+        if not self.obstacle:
+            code = [self.variant["driver"], *(kernel["code"] for kernel in self.variant["kernels"])]
+            self._pool = start_pool(bytes(artifact.sections[self.variant["runtime"]]))
+            self._library = Library((bytes(artifact.sections[at]) for at in code), abi.ENTRY_SYMBOL)
+            self._entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)(self._library.address)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_artifact(self.artifact, as_path(path))
+
+    def run(self, feeds: Feeds) -> dict[str, Array]:
+        arrays = self._arrays(feeds)
+        workspace = self._workspace()
+        results = self._call(arrays, workspace)
+        self._idle.append(workspace)
+        return results
+
+    def time_steps(self, feeds: Feeds) -> tuple[list[float], dict[str, int]]:
+        """Run once, and give the seconds that each step took and the value of each size."""
+        arrays = self._arrays(feeds)
+        workspace = self._workspace()
+        clocks = words(len(self.variant["steps"]) + 1)
+        workspace.call[abi.Call.CLOCKS] = ctypes.addressof(clocks)
+        self._call(arrays, workspace)
+        workspace.call[abi.Call.CLOCKS] = 0
+        sizes = self._sizes(workspace)
+        self._idle.append(workspace)
+        return (np.diff(clocks) * 1e-9).tolist(), sizes
+
+    def _arrays(self, feeds: Feeds) -> list[Array]:
+        if type(feeds) is not dict or len(feeds) != len(self.inputs):
+            self._check_names(feeds)
+        arrays = []
+        for spec in self.inputs:
+            given = feeds.get(spec.name)
+            if type(given) is not np.ndarray or given.dtype != spec.dtype or not given.flags.carray:
+                self._check_names(feeds)
+                given = as_array(given, spec)
+            arrays.append(given)
+        return arrays
+
+    def _check_names(self, feeds: Feeds) -> None:
+        folded = self.artifact.manifest["folded_inputs"]
+        check_names(feeds, self.inputs, folded)
+        if fed := [name for name in folded if name in feeds]:
+            raise InputError(
+                f"The default value of {quoted(fed)} is compiled into this artifact. "
+                "To feed another, compile the ONNX model itself."
+            )
+
+    def _workspace(self) -> Workspace:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            if self.obstacle:
+                raise ArtifactError(f"The model {self.obstacle}") from None
+        variant = self.variant
+        tensors = len(self.inputs) + len(self.outputs)
+        workspace = Workspace(
+            self._pool, self.threads, tensors, len(variant["sizes"]), variant["blocks"]
+        )
+        weights = np.frombuffer(self.artifact.sections[variant["weights"]], np.uint8)
+        workspace.call[abi.Call.WEIGHTS] = address_of(weights)
+        return workspace
+
+    def _signature(self, shapes: tuple[tuple[int, ...], ...]) -> _Signature:
+        sizes = bind_sizes(self.inputs, shapes)
+        # A size that comes out negative is refused by the driver, which can say why.
+        signature = _Signature(
+            [sizes.get(name, 0) for name in self.variant["sizes"]],
+            [
+                tuple(max(dims.evaluate(size, sizes), 0) for size in shape)
+                if block is None
+                else None
+                for shape, block in zip(
+                    self._output_shapes, self.variant["output_blocks"], strict=True
+                )
+            ],
+        )
+        if len(self._signatures) >= _MOST_SIGNATURES:
+            self._signatures.clear()
+        self._signatures[shapes] = signature
+        return signature
+
+    def _call(self, arrays: list[Array], workspace: Workspace) -> dict[str, Array]:
+        shapes = tuple([array.shape for array in arrays])
+        signature = self._signatures.get(shapes) or self._signature(shapes)
+        workspace.sizes[:] = signature.sizes
+        tensors, number = workspace.tensors, 0
+        for array in arrays:
+            tensors[number] = address_of(array)
+            number += 1
+        results: dict[str, Any] = {}
+        for spec, shape in zip(self.outputs, signature.output_shapes):  # noqa: B905
+            results[spec.name] = None
+            if shape is not None:
+                try:
+                    results[spec.name] = result = np.empty(shape, spec.dtype)
+                except (MemoryError, ValueError):
+                    raise InputError(
+                        f"No memory for output {spec.name!r} of shape {shape}."
+                    ) from None
+                tensors[number] = address_of(result)
+            number += 1
+        if failed := self._entry(workspace.address):
+            raise InputError(self._explain(failed - 1, workspace, shapes))
+        if None in signature.output_shapes:
+            self._collect(results, workspace)
+        return results
+
+    def _sizes(self, workspace: Workspace) -> dict[str, int]:
+        return dict(zip(self.variant["sizes"], workspace.sizes, strict=True))
+
+    def _collect(self, results: dict[str, Array], workspace: Workspace) -> None:
+        """Copy out of the arena the outputs whose sizes a kernel defined."""
+        sizes, blocks = self._sizes(workspace), self.variant["output_blocks"]
+        for spec, symbolic, block in zip(self.outputs, self._output_shapes, blocks, strict=True):
+            if block is not None:
+                shape = [dims.evaluate(size, sizes) for size in symbolic]
+                results[spec.name] = result = np.empty(shape, spec.dtype)
+                length = math.prod(shape) * spec.dtype.itemsize
+                ctypes.memmove(address_of(result), workspace.blocks[2 * block], length)
+
+    def _explain(
+        self, number: int, workspace: Workspace, shapes: tuple[tuple[int, ...], ...]
+    ) -> str:
+        step, sizes = self.variant["steps"][number], self._sizes(workspace)
+
+        def evaluate(encoded: Any) -> int:
+            return dims.evaluate(dims.decode(encoded), sizes)
+
+        if step["kind"] == "check":
+            given = (
+                f"{spec.name!r} {shape}" for spec, shape in zip(self.inputs, shapes, strict=True)
+            )
+            message = step["message"].format(*map(evaluate, step["values"]))
+            return f"{message} The inputs' shapes are: {', '.join(given)}."
+        index, extent = workspace.take_fault() or (0, 0)
+        suspects = [lookup for lookup in step["lookups"] if evaluate(lookup["extent"]) == extent]
+        nodes = " or ".join(dict.fromkeys(repr(lookup["node"]) for lookup in suspects))
+        sources = dict.fromkeys(repr(name) for lookup in suspects for name in lookup["inputs"])
+        origin = f", from input {' or '.join(sources)}," if sources else ""
+        return (
+            f"The index {index}{origin} is out of range: node {nodes} looks it up in an axis "
+            f"of size {extent}."
+        )
+
+
+def _obstacle(variant: VariantEntry) -> str | None:
+    """Why this machine cannot run the variant, if it cannot."""
+    built, here = (
+        (variant["architecture"], variant["system"]),
+        (target.host_architecture(), sys.platform),
+    )
+    if variant["abi"] != abi.VERSION:
+        return f"needs version {variant['abi']} of the runtime. Upgrade kilnc."
+    if built != here:
+        return f"was compiled for {' '.join(built)}, and this is {' '.join(here)}. Compile it here."
+    if missing := target.missing_features(tuple(variant["features"])):
+        return (
+            f"was compiled for {variant['target']}, and this CPU lacks {', '.join(missing)}. "
+            "Compile it here, or for a lower target."
+        )
+    return None
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArtifactError(f"Expected the path of a .kiln file, not {type(path).__name__}.")
+    return Path(path)
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    """Open a `.kiln` file. It holds machine code: trust it as you would a shared library."""
+    model = NativeModel(read_artifact(as_path(path)), threads)
+    if model.obstacle:
+        raise ArtifactError(f"{path} {model.obstacle}")
+    return model

@@ -1,0 +1,84 @@
+"""The process's one thread pool, and how many threads it may have."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import threading
+from functools import cache
+from pathlib import Path
+
+from kilnc.errors import KilnError
+from kilnc.runtime import abi
+from kilnc.runtime.linker import Library
+
+
+class Pool:
+    """The runtime's native functions. Its workers start with the first parallel kernel."""
+
+    def __init__(self, code: bytes) -> None:
+        library = Library([code], abi.TABLE_SYMBOL)
+        # Workers run this code until the process ends, so it must never be unloaded.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+        self.table = library.address
+        functions = (ctypes.c_int64 * len(abi.Runtime)).from_address(self.table)
+        self.release = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(functions[abi.Runtime.RELEASE])
+        forget_threads = ctypes.PYFUNCTYPE(None)(functions[abi.Runtime.FORGET_THREADS])
+        os.register_at_fork(after_in_child=forget_threads)
+
+
+_pool: Pool | None = None
+_lock = threading.Lock()
+
+
+def start_pool(code: bytes) -> Pool:
+    """The pool, made from `code` if this is the first to ask."""
+    global _pool
+    if _pool is None:
+        with _lock:
+            _pool = _pool or Pool(code)
+    return _pool
+
+
+def thread_count(requested: int | None) -> int:
+    """What was asked for, here or in KILNC_NUM_THREADS, up to the processors that we may use."""
+    source = "threads"
+    given: object = requested
+    if requested is None and (setting := os.environ.get("KILNC_NUM_THREADS", "").strip()):
+        source, given = "KILNC_NUM_THREADS", int(setting) if setting.isdecimal() else setting
+    if given is None:
+        return available_processors()
+    if not isinstance(given, int) or isinstance(given, bool) or given < 1:
+        raise KilnError(f"{source} must be a positive integer, not {given!r}.")
+    return min(given, available_processors())
+
+
+def available_processors() -> int:
+    affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return int(min(affinity or 1, cgroup_quota(), abi.MOST_THREADS))
+
+
+@cache
+def cgroup_quota(root: Path = Path("/")) -> float:
+    """The whole processors that this process's control groups allow it; infinite if unlimited."""
+    quotas = [math.inf]
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        group = Path(path.lstrip("/"))
+        for parent in (group, *group.parents):  # Any ancestor may hold the limit.
+            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / parent
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            numbers = " ".join(_read(folder / name) for name in files).split()
+            if len(numbers) == 2 and all(number.isdecimal() for number in numbers):
+                quotas.append(max(int(numbers[0]) // int(numbers[1]), 1))
+    return min(quotas)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

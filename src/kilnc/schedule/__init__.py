@@ -1,0 +1,11 @@
+"""Schedules: the steps, the sketches that propose them, and lowering to loops.
+
+Read `nest.py` for the state that `steps.py` acts on, then `lowering.py`. `chooser.py` fills in the
+open choices of the rules in `sketches/`.
+"""
+
+from kilnc.schedule.chooser import choose_schedule
+from kilnc.schedule.definition import Definition, define
+from kilnc.schedule.plans import Schedule, Variant, lower
+
+__all__ = ["Definition", "Schedule", "Variant", "choose_schedule", "define", "lower"]

@@ -1,0 +1,329 @@
+"""From scheduled stages to the loop IR.
+
+`_Lowering.descend` walks down a stage's loops, narrowing the span of one axis at each. Stages
+computed at a loop come first in its body, in buffers just large enough for what it reads.
+
+A reduction accumulates in registers: one for each iteration of the unrolled and vector loops that
+end its nest, kept across all the reduction loops directly around those.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+from kilnc import dims, te
+from kilnc.dims import Atom, Dim, Shape, Variable
+from kilnc.errors import ScheduleError
+from kilnc.layout import Layout
+from kilnc.loops import ir
+from kilnc.loops.ir import Block, Buffer, Kind, Scope
+from kilnc.loops.unrolling import register_width
+from kilnc.schedule.legality import check_nest, parallel_loops
+from kilnc.schedule.nest import Loop, Nest, Stage
+from kilnc.schedule.regions import Region, Span, Spans, needed_region, whole
+from kilnc.te.primitives import identity
+
+_LARGEST_ON_STACK = 4096  # Bytes.
+_MOST_STATIC = 1024  # Iterations of an unrolled or vector loop.
+
+
+@dataclass(frozen=True)
+class _Home:
+    """Where a tensor, or the part of it that is alive, is kept."""
+
+    buffer: Buffer
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class _Counter:
+    variable: Variable
+    count: Dim
+
+    @property
+    def index(self) -> Dim:
+        return 0 if self.count == 1 else self.variable.dim
+
+    def around(self, body: Block, kind: Kind) -> Block:
+        return body if self.count == 1 else ir.loop(self.variable, self.count, kind, body)
+
+
+@dataclass(frozen=True)
+class _Position:
+    """A place in the loop nest."""
+
+    homes: Mapping[str, _Home]
+    spans: Spans = field(default_factory=dict)  # Of the current stage's axes.
+    counters: Mapping[Loop, _Counter] = field(default_factory=dict)  # Outermost first.
+    accumulators: Buffer | None = None
+    resumed: bool = False  # Inside a reduction loop, so that the result so far is in memory.
+
+    def flatten(self, value: te.Expr) -> te.Expr:
+        """`value` at the start of the spans, reading from buffers."""
+
+        def load(source: te.Source, indices: Shape) -> te.Expr:
+            home = self.homes[source.name]
+            return home.buffer[home.layout.offset(indices)]
+
+        starts: dict[Atom, Dim] = {axis: span.start for axis, span in self.spans.items()}
+        return te.replace_loads(te.substitute(value, starts), load)
+
+    def element(self, stage: Stage) -> tuple[Buffer, Dim]:
+        load = self.flatten(stage.tensor[stage.indices])
+        assert isinstance(load, te.Load) and isinstance(load.source, Buffer)
+        return load.source, load.indices[0]
+
+
+def lower(nest: Nest, arguments: Mapping[str, Buffer], lanes: int) -> Block:
+    check_nest(nest)
+    homes = {name: _Home(buffer, nest.layouts[name]) for name, buffer in arguments.items()}
+    return _Lowering(nest, lanes).run(_Position(homes))
+
+
+@dataclass
+class _Lowering:
+    nest: Nest
+    lanes: int
+    variables: dict[Loop, Variable] = field(default_factory=dict)
+
+    def run(self, position: _Position) -> Block:
+        roots = [stage for stage in self.nest.stages if stage.site is None]
+        regions = {stage: Region(whole(stage.axes), whole(stage.axes)) for stage in roots}
+        position, buffers = self.house(regions, position, Scope.SHARED)
+        return _allocate(buffers, self.produce(regions, position))
+
+    def house(
+        self, regions: Mapping[Stage, Region], position: _Position, scope: Scope
+    ) -> tuple[_Position, list[Buffer]]:
+        """Give each intermediate a buffer."""
+        homes: dict[str, _Home] = {}
+        for stage, region in regions.items():
+            if self.nest.is_output(stage):
+                continue
+            spans = [region.stored[axis] for axis in stage.axes]
+            extents = [dims.maximum(dims.upper_bound(span.extent), 0) for span in spans]
+            tag = stage.storage_tag
+            if stage.loops and stage.loops[-1].kind is Kind.VECTOR and not stage.loops[-1].factored:
+                extents[tag.order[-1]] = self.pitch(extents[tag.order[-1]])
+            layout = Layout(tag, tuple(extents), tuple(-span.start for span in spans))
+            size = layout.bytes(stage.tensor.dtype)
+            small = scope is Scope.THREAD and dims.limits(size)[1] <= _LARGEST_ON_STACK
+            place = Scope.STACK if small and isinstance(size, int) else scope
+            buffer = Buffer(stage.name, (layout.elements,), stage.tensor.dtype, place)
+            homes[stage.name] = _Home(buffer, layout)
+        housed = replace(position, homes={**position.homes, **homes})
+        return housed, [home.buffer for home in homes.values()]
+
+    def pitch(self, extent: Dim) -> Dim:
+        """Rows start on a vector boundary."""
+        return extent if extent == 1 else dims.round_up(extent, self.lanes)
+
+    def produce(self, regions: Mapping[Stage, Region], position: _Position) -> Block:
+        blocks = []
+        for stage, region in regions.items():
+            spans = {**region.computed, **whole(stage.reduce_axes)}
+            blocks.append(
+                self.descend(stage, 0, _Position(position.homes, spans, position.counters))
+            )
+        return ir.concatenate(blocks)
+
+    def descend(self, stage: Stage, depth: int, position: _Position) -> Block:
+        """The loops of `stage` from `depth` inward."""
+        if stage.reduction and position.accumulators is None:
+            if depth == _register_depth(stage):
+                return self.reduce(stage, depth, position)
+            if stage.reduces(stage.loops[depth]) and not position.resumed:
+                clear = self.clear(stage, depth, position)
+                return clear + self.descend(stage, depth, replace(position, resumed=True))
+        if depth == len(stage.loops):
+            return (self.store(stage, position),)
+        loop = stage.loops[depth]
+        inside = self.enter(stage, loop, position)
+        known: dict[Stage, Spans] = {stage: inside.spans}
+        guests = [guest for guest in self.nest.stages if guest.site is loop]
+        regions = {guest: needed_region(self.nest, guest, known) for guest in guests}
+        inside, buffers = self.house(regions, inside, Scope.THREAD)
+        body = self.prefetches(stage, loop, inside) + self.produce(regions, inside)
+        body = _allocate(buffers, body + self.descend(stage, depth + 1, inside))
+        if loop.kind is not Kind.PARALLEL:
+            return inside.counters[loop].around(body, loop.kind)
+        if depth > 0:  # The outermost parallel loop stands for them all.
+            return body
+        counters = self.enter_all(stage, parallel_loops(stage), position).counters.values()
+        variables = tuple(counter.variable for counter in counters if counter.count != 1)
+        return (ir.Parallel(variables, body),) if variables else body
+
+    def enter(self, stage: Stage, loop: Loop, position: _Position) -> _Position:
+        """The position inside `loop`."""
+        span = position.spans[loop.axis]
+        if loop not in self.variables:
+            bound = dims.ceil_div(dims.upper_bound(span.extent), loop.step)
+            if loop.kind.is_static and not (isinstance(bound, int) and bound <= _MOST_STATIC):
+                raise ScheduleError(
+                    f"Loop {loop.name!r} of {stage.name!r} is {loop.kind}, but runs {bound} "
+                    "times. Split it, and use the inner part."
+                )
+            taken = [*(variable.name for variable in self.variables.values())]
+            self.variables[loop] = Variable(te.unused_name(loop.name, taken), bound)
+        counter = _Counter(self.variables[loop], dims.ceil_div(span.extent, loop.step))
+        done = counter.index * loop.step
+        full = dims.is_multiple(span.extent, loop.step)
+        inner = Span(
+            span.start + done, loop.step if full else dims.minimum(loop.step, span.extent - done)
+        )
+        return replace(
+            position,
+            spans={**position.spans, loop.axis: inner},
+            counters={**position.counters, loop: counter},
+        )
+
+    def enter_all(self, stage: Stage, loops: list[Loop], position: _Position) -> _Position:
+        for loop in loops:
+            position = self.enter(stage, loop, position)
+        return position
+
+    def bare_nest(
+        self,
+        stage: Stage,
+        loops: list[Loop],
+        position: _Position,
+        body: Callable[[_Position], Block],
+    ) -> Block:
+        """`loops` once more, with only `body` in them."""
+        inside = self.enter_all(stage, loops, position)
+        block = body(inside)
+        for loop in reversed(loops):
+            block = inside.counters[loop].around(block, loop.kind)
+        return block
+
+    def store(self, stage: Stage, position: _Position) -> ir.Store:
+        value = position.flatten(stage.value)
+        if stage.reduction is None or position.accumulators is None:
+            return ir.Store(*position.element(stage), value)
+        operation, strict = stage.reduction.operation, stage.reduction.strict
+        slot, partial = self.slot(stage, position), any(loop.factored for loop in stage.loops)
+        return ir.Store(position.accumulators, slot, value, operation, strict, partial)
+
+    def clear(self, stage: Stage, depth: int, position: _Position) -> Block:
+        loops = [loop for loop in stage.loops[depth:] if not stage.reduces(loop)]
+        return self.bare_nest(
+            stage, loops, position, lambda at: (ir.Store(*at.element(stage), _identity(stage)),)
+        )
+
+    def tile_shape(self, stage: Stage) -> list[Dim]:
+        shape = [self.variables[loop].extent for loop in _tile_loops(stage)]
+        if shape and stage.loops[-1].kind is Kind.VECTOR:
+            assert isinstance(shape[-1], int)
+            shape[-1] = dims.round_up(shape[-1], register_width(shape[-1], self.lanes))
+        return shape
+
+    def slot(self, stage: Stage, position: _Position) -> Dim:
+        counters = (position.counters.get(loop) for loop in _tile_loops(stage))
+        indices = [counter.index if counter else 0 for counter in counters]
+        return dims.flatten(indices, self.tile_shape(stage))
+
+    def reduce(self, stage: Stage, depth: int, position: _Position) -> Block:
+        """Start the accumulators, run the reduction loops, and store the results."""
+        last = self.enter_all(stage, stage.loops[depth:], position)
+        shape = self.tile_shape(stage)
+        registers = Buffer(
+            f"{stage.name}.tile", (dims.product(shape),), stage.tensor.dtype, Scope.REGISTER
+        )
+        tile = _tile_loops(stage)
+        partials = (
+            shape[-1] if tile and tile[-1].factored and last.counters[tile[-1]].count != 1 else 0
+        )
+        assert isinstance(partials, int)
+
+        def start(at: _Position) -> Block:
+            if partials:
+                lane = Variable("lane", partials)
+                store = ir.Store(registers, self.slot(stage, at) + lane.dim, _identity(stage))
+                return (ir.For(lane, partials, Kind.VECTOR, (store,)),)
+            buffer, offset = at.element(stage)
+            value = buffer[offset] if at.resumed else _identity(stage)
+            return (ir.Store(registers, self.slot(stage, at), value),)
+
+        def finish(at: _Position) -> Block:
+            if partials:
+                return self.join(stage, registers, partials, at)
+            return (ir.Store(*at.element(stage), registers[self.slot(stage, at)]),)
+
+        kept = [loop for loop in tile if not loop.factored]
+        body = (
+            *self.bare_nest(stage, kept, position, start),
+            *self.descend(stage, depth, replace(position, accumulators=registers)),
+            *self.bare_nest(stage, kept, position, finish),
+        )
+        return (ir.Allocate(registers, body),)
+
+    def join(self, stage: Stage, registers: Buffer, partials: int, at: _Position) -> Block:
+        """Combine partial results register by register, and only then across lanes."""
+        assert stage.reduction is not None
+        width = register_width(partials, self.lanes)
+        lane = Variable("lane", width)
+        first = self.slot(stage, at) + lane.dim
+        stores = [
+            *(
+                ir.Store(registers, first, registers[first + start], stage.reduction.operation)
+                for start in range(width, partials, width)
+            ),
+            ir.Store(*at.element(stage), registers[first], stage.reduction.operation),
+        ]
+        clear = () if at.resumed else (ir.Store(*at.element(stage), _identity(stage)),)
+        return (*clear, *(ir.For(lane, width, Kind.VECTOR, (store,)) for store in stores))
+
+    def prefetches(self, stage: Stage, loop: Loop, position: _Position) -> Block:
+        """Spread the next region's bytes evenly over the iterations that work on this one."""
+        hints: list[ir.Statement] = []
+        for tensor, ahead in loop.prefetches:
+            around = list(position.counters)
+            between = [position.counters[inner] for inner in around[around.index(ahead) + 1 :]]
+            deepest = self.enter_all(stage, stage.loops[stage.loops.index(loop) + 1 :], position)
+            inside = list(deepest.counters.values())[around.index(ahead) + 1 :]
+            load = next(load for load in stage.value.loads if load.source.name == tensor)
+            flat = deepest.flatten(load)
+            assert isinstance(flat, te.Load) and isinstance(flat.source, Buffer)
+            (offset,) = flat.indices
+            first = dims.substitute(offset, {counter.variable: 0 for counter in inside})
+            reach = dims.bounds(offset - first)[1]
+            if reach is None or position.counters[ahead].count == 1:
+                continue
+            counts = [
+                dims.bounds(counter.count)[1] or counter.variable.extent for counter in between
+            ]
+            share = dims.ceil_div((reach + 1) * load.dtype.bytes, dims.product(counts))
+            variable = position.counters[ahead].variable
+            upcoming = dims.substitute(first, {variable: variable.dim + 1}) * load.dtype.bytes
+            progress = dims.flatten([counter.index for counter in between], counts)
+            hints.append(ir.Prefetch(flat.source, upcoming + progress * share))
+        return tuple(hints)
+
+
+def _allocate(buffers: list[Buffer], body: Block) -> Block:
+    for buffer in reversed(buffers):
+        body = (ir.Allocate(buffer, body),)
+    return body
+
+
+def _identity(stage: Stage) -> te.Expr:
+    assert stage.reduction is not None
+    dtype = stage.tensor.dtype
+    return te.const(identity(stage.reduction.operation, dtype), dtype)
+
+
+def _register_depth(stage: Stage) -> int:
+    """Where the final run of loops begins across which accumulators can stay in registers."""
+    depth = len(stage.loops)
+    while depth and (
+        stage.reduces(stage.loops[depth - 1]) or stage.loops[depth - 1].kind.is_static
+    ):
+        depth -= 1
+    reducing = (at for at in range(depth, len(stage.loops)) if stage.reduces(stage.loops[at]))
+    return next(reducing, depth)
+
+
+def _tile_loops(stage: Stage) -> list[Loop]:
+    run = stage.loops[_register_depth(stage) :]
+    return [loop for loop in run if loop.factored or not stage.reduces(loop)]

@@ -1,0 +1,100 @@
+"""Schedules as values, and the step from a scheduled definition to loops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from kilnc import dims
+from kilnc.dims import Condition
+from kilnc.errors import ScheduleError
+from kilnc.layout import Layout
+from kilnc.loops import Function, ir
+from kilnc.schedule import lowering
+from kilnc.schedule.definition import Definition
+from kilnc.schedule.nest import Nest
+from kilnc.schedule.steps import Step, StoreAs
+
+
+@dataclass(frozen=True)
+class Variant:
+    steps: tuple[Step, ...]
+    when: Condition = dims.ALWAYS  # On the kernel's sizes.
+
+    def apply(self, definition: Definition) -> Nest:
+        nest = Nest(definition)
+        for step in self.steps:
+            step.apply(nest)
+        return nest
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A call runs the first variant whose condition holds, or else the last."""
+
+    variants: tuple[Variant, ...]
+
+    @staticmethod
+    def of(*steps: Step) -> Schedule:
+        return Schedule((Variant(steps),))
+
+    def layouts(self, definition: Definition) -> dict[str, Layout]:
+        """How the kernel expects its arguments, now that the schedule has laid out the constants."""
+        found = []
+        for variant in self.variants:
+            steps = (step for step in variant.steps if isinstance(step, StoreAs))
+            own = tuple(step for step in steps if step.tensor in definition.layouts)
+            found.append(Variant(own).apply(definition).layouts)
+        if any(layouts != found[0] for layouts in found):
+            raise ScheduleError("All variants of a schedule must store each constant the same way.")
+        return found[0]
+
+    def to_json(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "when": [dims.encode(margin) for margin in variant.when.margins],
+                "steps": [step.to_json() for step in variant.steps],
+            }
+            for variant in self.variants
+        ]
+
+    @staticmethod
+    def from_json(encoded: list[dict[str, Any]], definition: Definition) -> Schedule:
+        return Schedule(
+            tuple(
+                Variant(
+                    tuple(map(Step.from_json, variant["steps"])),
+                    Condition.of(
+                        dims.decode(margin, definition.sizes) for margin in variant["when"]
+                    ),
+                )
+                for variant in encoded
+            )
+        )
+
+    def __str__(self) -> str:
+        *guarded, last = self.variants
+        if not guarded:
+            return "\n".join(map(str, last.steps))
+        titles = [*(f"when {variant.when}:" for variant in guarded), "otherwise:"]
+        return "\n".join(
+            "\n  ".join([title, *map(str, variant.steps)])
+            for title, variant in zip(titles, self.variants, strict=True)
+        )
+
+
+def lower(definition: Definition, schedule: Schedule, lanes: int) -> Function:
+    layouts = schedule.layouts(definition)
+    buffers = {
+        tensor.name: ir.Buffer(
+            tensor.name, (layouts[tensor.name].elements,), tensor.dtype, ir.Scope.ARGUMENT
+        )
+        for tensor in definition.arguments
+    }
+    *guarded, last = schedule.variants
+    body = lowering.lower(last.apply(definition), buffers, lanes)
+    for variant in reversed(guarded):
+        body = ir.branch(
+            variant.when, lowering.lower(variant.apply(definition), buffers, lanes), body
+        )
+    return Function(tuple(buffers.values()), definition.sizes, body)

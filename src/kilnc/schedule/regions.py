@@ -1,0 +1,107 @@
+"""Bounds inference: which part of a stage one iteration of a loop needs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kilnc import dims, te
+from kilnc.dims import Atom, Dim, FloorDiv, Variable
+from kilnc.schedule.nest import Nest, Stage
+
+
+@dataclass(frozen=True)
+class Span:
+    start: Dim
+    extent: Dim
+
+    @property
+    def last(self) -> Dim:
+        return self.start + self.extent - 1
+
+
+Spans = Mapping[Variable, Span]
+
+
+def whole(axes: list[Variable]) -> dict[Variable, Span]:
+    return {axis: Span(0, axis.extent) for axis in axes}
+
+
+@dataclass(frozen=True)
+class Region:
+    """A box of a stage. Behind a guard, readers may range beyond the tensor: that part is stored
+    but neither computed nor read."""
+
+    stored: Spans
+    computed: Spans
+
+
+def needed_region(nest: Nest, stage: Stage, known: dict[Stage, Spans]) -> Region:
+    """What is read of `stage` while the stages in `known` cover their spans."""
+    boxes: list[list[Span | None]] = []
+    guarded = False
+    for consumer in nest.consumers(stage):
+        if consumer not in known:
+            computed = needed_region(nest, consumer, known).computed
+            known[consumer] = {**computed, **whole(consumer.reduce_axes)}
+        for load in consumer.loads(stage.tensor):
+            boxes.append([_span_of(index, known[consumer]) for index in load.indices])
+            guarded = guarded or load in te.guarded_loads(consumer.value)
+    stored = {
+        axis: _union([box[position] for box in boxes], axis) if boxes else Span(0, 0)
+        for position, axis in enumerate(stage.axes)
+    }
+    if not guarded:
+        return Region(stored, stored)
+    return Region(stored, {axis: _clamp(span, axis.extent) for axis, span in stored.items()})
+
+
+def _span_of(index: Dim, spans: Spans) -> Span | None:
+    """The values that `index` takes, or None where it is not monotonic."""
+    if any(isinstance(atom, te.Lookup) for atom in dims.atoms(index)):
+        return None
+    first: dict[Atom, Dim] = {}
+    last: dict[Atom, Dim] = {}
+    for axis, span in spans.items():
+        direction = 1 if span.extent == 1 else _direction(index, axis)
+        if direction is None:
+            return None
+        first[axis], last[axis] = (span.start, span.last)[:: direction or 1]
+    start = dims.substitute(index, first)
+    return Span(start, dims.substitute(index, last) - start + 1)
+
+
+def _direction(index: Dim, axis: Variable) -> int | None:
+    """1 if `index` never falls as `axis` grows, -1 if it never rises, 0 if it ignores `axis`."""
+    directions = set()
+    for monomial, coefficient in dims.terms(index).items():
+        moving = [atom for atom in monomial if axis in atom.atoms]
+        if not moving:
+            continue
+        if len(moving) > 1 or any(atom.limits[0] < 0 for atom in monomial if atom not in moving):
+            return None
+        inner = _direction(moving[0].value, axis) if isinstance(moving[0], FloorDiv) else None
+        if moving[0] is not axis and inner is None:
+            return None
+        directions.add((inner or 1) * (1 if coefficient > 0 else -1))
+    return None if len(directions) > 1 else next(iter(directions), 0)
+
+
+def _union(spans: list[Span | None], axis: Variable) -> Span:
+    everything = Span(0, axis.extent)
+    known = [span for span in spans if span is not None]
+    if len(known) < len(spans) or axis.extent == 1:
+        return everything
+    result = known[0]
+    for span in known[1:]:
+        before, after = span.start - result.start, span.last - result.last
+        if not isinstance(before, int) or not isinstance(after, int):
+            return everything
+        result = Span(result.start + min(before, 0), result.extent - min(before, 0) + max(after, 0))
+    return everything if dims.bounds(result.extent)[1] is None else result
+
+
+def _clamp(span: Span, extent: Dim) -> Span:
+    start = dims.maximum(span.start, 0)
+    length = dims.maximum(dims.minimum(span.last + 1, extent) - start, 0)
+    return Span(start, dims.minimum(length, dims.upper_bound(span.extent)))

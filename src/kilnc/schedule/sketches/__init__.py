@@ -1,0 +1,18 @@
+"""Sketches: rules that match the form of a kernel and schedule it, leaving numbers to a chooser."""
+
+from __future__ import annotations
+
+from kilnc.schedule.sketches.contraction import sketch_unit
+from kilnc.schedule.sketches.draft import Chooser, Draft
+from kilnc.schedule.sketches.shared_tile import sketch_shared_tile
+from kilnc.schedule.sketches.units import form_units, inline_stages
+
+__all__ = ["Chooser", "Draft", "sketch"]
+
+
+def sketch(draft: Draft) -> None:
+    inline_stages(draft)
+    units = form_units(draft)
+    if not sketch_shared_tile(draft, units):
+        for unit in units:
+            sketch_unit(draft, unit)

@@ -1,0 +1,184 @@
+"""Maps and reductions: vector lanes along whatever is contiguous, and tasks of a useful size."""
+
+from __future__ import annotations
+
+import math
+
+from kilnc import dims, te
+from kilnc.dims import Dim, Variable
+from kilnc.schedule.nest import Loop, Stage
+from kilnc.schedule.sketches.draft import Draft, loop_of
+from kilnc.schedule.sketches.units import (
+    Unit,
+    are_contiguous,
+    in_storage_order,
+    index_uses,
+    merge_reduce_loops,
+)
+
+# In scalar operations. Handing work to the pool costs about as much as the first.
+WORTH_THREADS = 1 << 15
+_TASK_WORK = 1 << 12
+_GATHER_COST = 4
+
+
+def sketch_map(draft: Draft, unit: Unit) -> None:
+    """Also takes a reduction that is no contraction, and runs it inside its epilogue's loops."""
+    stage, sums = unit.result, unit.sums
+    loops = in_storage_order(draft, stage, unit.own_loops())
+    draft.reorder(stage, loops)
+    if unit.is_root and draft.nest.is_output(stage):
+        loops = _merge_contiguous(draft, unit, loops)
+    offsets = unit.offsets(draft.nest)
+    extents = {loop: unit.extent(draft, loop.axis) for loop in loops}
+    work = te.cost(stage.value) + (
+        te.cost(sums.value) * draft.volume(sums.reduce_axes) if sums else 0
+    )
+
+    summed = _reduce_loops(draft, sums) if sums else []
+    across = bool(sums and summed) and _lanes_reduce(draft, unit, summed[-1], offsets)
+    inner: list[Loop] = []
+    if loops and not across:
+        row = None if sums else _transposed_row(draft, unit, loops, offsets)
+        width = draft.target.lanes if row else _vector_width(draft, stage, sums, extents[loops[-1]])
+        for loop, size in ((row, width), (loops[-1], width)):
+            if loop is not None:
+                outer, within = draft.split(stage, loop, size, "tile")
+                loops[loops.index(loop)], extents[outer] = outer, math.ceil(extents[loop] / size)
+                inner.append(within)
+                work *= min(size, extents[loop])
+    tasks, serial = _tasks(draft, stage, loops, extents, work) if unit.is_root else ([], loops)
+    draft.reorder(stage, tasks + serial + inner)
+    draft.parallelize(stage, tasks)
+    if len(inner) == 2:
+        draft.unroll(stage, inner[0])
+    if inner:
+        draft.vectorize(stage, inner[-1])
+    if sums is not None:
+        around = unit.outer + tasks + serial
+        draft.compute_at(sums, around[-1] if around else stage.site)
+        _nest_reduction(draft, unit, sums, summed, inner[-1] if inner else None, across)
+
+
+def _merge_contiguous(draft: Draft, unit: Unit, loops: list[Loop]) -> list[Loop]:
+    offsets = unit.offsets(draft.nest) + index_uses(unit.result)
+    pinned = index_uses(unit.sums) if unit.sums else []
+    runs: list[list[Loop]] = []
+    for loop in loops:
+        free = not pinned or all(unit.partner(loop.axis) not in dims.atoms(dim) for dim in pinned)
+        if runs and free and are_contiguous(runs[-1][-1].axis, loop.axis, offsets):
+            runs[-1].append(loop)
+        else:
+            runs.append([loop])
+    return [unit.fuse(draft, run) for run in runs]
+
+
+def _reduce_loops(draft: Draft, sums: Stage) -> list[Loop]:
+    """The reduction loops, in the order that walks the operands most directly."""
+    loops = [loop for loop in sums.loops if sums.reduces(loop)]
+    if sums.reduction is None or sums.reduction.strict:
+        return loops
+    offsets = [draft.nest.layout(load.source).offset(load.indices) for load in sums.value.loads]
+    loops.sort(key=lambda loop: -distance(draft, offsets, loop.axis))
+    draft.reorder(sums, loops)
+    return merge_reduce_loops(draft, sums, loops, offsets + index_uses(sums))
+
+
+def distance(draft: Draft, offsets: list[Dim], axis: Variable) -> float:
+    """How far the accesses move per step of `axis`, at most."""
+    strides = (dims.stride(offset, axis) for offset in offsets)
+    return max(
+        (
+            math.inf if stride is None or dims.varies(stride) else draft.estimate(stride * stride)
+            for stride in strides
+        ),
+        default=0,
+    )
+
+
+def _element_cost(draft: Draft, offsets: list[Dim], axis: Variable, extent: int) -> float:
+    """Per element, of making these accesses with the lanes along `axis`."""
+    lanes = draft.target.lanes
+    gathers = sum(dims.stride(offset, axis) not in (0, 1) for offset in offsets)
+    return (1 + gathers * _GATHER_COST * lanes / 2) / min(extent, lanes)
+
+
+def _lanes_reduce(draft: Draft, unit: Unit, summed: Loop, offsets: list[Dim]) -> bool:
+    """Whether the lanes should run along the reduction rather than along a kept axis."""
+    assert unit.sums is not None and unit.sums.reduction is not None
+    if unit.sums.reduction.strict:
+        return False
+    kept = unit.own_loops()[-1].axis if unit.own_loops() else None
+    terms = draft.volume(unit.sums.reduce_axes)
+
+    def cost(across: bool) -> float:
+        if across:
+            each = _element_cost(draft, offsets, summed.axis, draft.estimate(summed.axis.extent))
+            return terms * each + 8  # Joining the lanes.
+        return terms * (
+            _element_cost(draft, offsets, kept, unit.extent(draft, kept)) if kept else 4
+        )
+
+    return draft.choose(f"{unit.sums.name}.rfactor", (False, True), cost)
+
+
+def _transposed_row(draft: Draft, unit: Unit, loops: list[Loop], offsets: list[Dim]) -> Loop | None:
+    """An axis along which a load is contiguous that is strided along the innermost."""
+    lanes = draft.target.lanes
+    *others, column = loops
+    if unit.extent(draft, column.axis) < lanes:
+        return None
+    strided = [offset for offset in offsets if dims.stride(offset, column.axis) not in (0, 1)]
+    for loop in reversed(others):
+        contiguous = any(dims.stride(offset, loop.axis) == 1 for offset in strided)
+        if contiguous and unit.extent(draft, loop.axis) >= lanes:
+            return loop
+    return None
+
+
+def _vector_width(draft: Draft, stage: Stage, sums: Stage | None, extent: int) -> int:
+    """Several registers at once hide latency; long bodies have enough of their own to overlap."""
+    lanes = draft.target.lanes
+    body = te.cost(stage.value) + (te.cost(sums.value) if sums else 0)
+
+    def cost(registers: int) -> float:
+        rounds = math.ceil(extent / (registers * lanes))
+        overhead = rounds * (6 if sums else 2) / extent * lanes
+        return overhead + registers * body / 64 + (extent % (registers * lanes) > 0) / 4
+
+    return lanes * draft.choose(f"{stage.name}.registers", (1, 2, 4), cost)
+
+
+def _tasks(
+    draft: Draft, stage: Stage, loops: list[Loop], extents: dict[Loop, int], work: int
+) -> tuple[list[Loop], list[Loop]]:
+    """Parallel loops and the serial ones inside, given the `work` of one innermost iteration."""
+    fixed = all(isinstance(axis.extent, int) for axis in stage.axes)
+    if not loops or (fixed and work * math.prod(extents[loop] for loop in loops) < WORTH_THREADS):
+        return [], loops
+    depth = len(loops)
+    while depth > 1 and work * extents[loops[depth - 1]] <= _TASK_WORK:
+        if not isinstance(loops[depth - 1].axis.extent, int):
+            break  # It may be far longer than is typical.
+        depth -= 1
+        work *= extents[loops[depth]]
+    if work * 2 > _TASK_WORK:
+        return loops[:depth], loops[depth:]
+    task, rest = draft.split(stage, loops[depth - 1], _TASK_WORK // work, "task")
+    return [*loops[: depth - 1], task], [rest, *loops[depth:]]
+
+
+def _nest_reduction(
+    draft: Draft, unit: Unit, sums: Stage, summed: list[Loop], vector: Loop | None, across: bool
+) -> None:
+    kept = [loop for loop in sums.loops if not sums.reduces(loop)]
+    if across:
+        terms = draft.estimate(summed[-1].axis.extent)
+        width = _vector_width(draft, sums, sums, terms)
+        outer, lanes = draft.split(sums, summed[-1], width, "tile")
+        draft.reorder(sums, [*kept, *summed[:-1], outer, lanes])
+        draft.vectorize(sums, lanes)
+    elif vector is not None:
+        lanes = loop_of(sums, unit.partner(vector.axis))
+        draft.reorder(sums, [*(loop for loop in kept if loop is not lanes), *summed, lanes])
+        draft.vectorize(sums, lanes)

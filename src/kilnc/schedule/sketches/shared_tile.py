@@ -1,0 +1,128 @@
+"""Stages that share an outer tile: softmax, norms, attention.
+
+When each stage needs only the same few rows of those before it, one parallel loop runs them all,
+and what passes between them never leaves the thread's cache.
+
+    parallel for batch, chunk of rows:
+      pack the operands that do not vary with the rows
+      for block of rows:
+        each stage in turn, scheduled by its own form
+"""
+
+from __future__ import annotations
+
+import math
+
+from kilnc import dims, te
+from kilnc.dims import Variable
+from kilnc.schedule.nest import Loop, Nest, Stage
+from kilnc.schedule.sketches import tiles
+from kilnc.schedule.sketches.contraction import sketch_unit
+from kilnc.schedule.sketches.draft import Draft, loop_of
+from kilnc.schedule.sketches.maps import WORTH_THREADS
+from kilnc.schedule.sketches.units import Unit, in_storage_order, operands
+
+Correspondence = dict[Stage, dict[Variable, Variable]]  # For each stage: output's axis -> its own.
+
+_PACKING_IN_ROWS = 12  # Packing a chunk's operands costs about as much as this many of its rows.
+_TASK_WORK = 1 << 14
+
+
+def sketch_shared_tile(draft: Draft, units: list[Unit]) -> bool:
+    """False, and nothing is done, if the stages have no leading axis in common."""
+    nest, output = draft.nest, units[-1].result
+    if len(units) < 2 or sum(map(nest.is_output, nest.stages)) > 1:
+        return False
+    same = _corresponding_axes(nest, output)
+    loops = in_storage_order(draft, output, output.loops)
+    shared = [loop for loop in loops[:-1] if all(loop.axis in axes for axes in same.values())]
+    if not shared:
+        return False
+    has_products = any(operands(stage) for stage in nest.stages)
+    shared.sort(key=lambda loop: not _in_every_operand(nest, same, loop.axis))
+    *batch, row = shared
+    work = sum(te.cost(s.value) * draft.volume(s.axes + s.reduce_axes) for s in nest.stages)
+    block = _block_rows(draft, units, shared, has_products)
+    chunk = _chunk_rows(draft, shared, block, work, has_products)
+
+    blocks, rows = draft.split(output, row, block, "block")
+    chunks, blocks = draft.split(output, blocks, chunk // block, "chunk")
+    outer = [*batch, chunks, blocks]
+    draft.reorder(output, [*outer, rows, *(loop for loop in loops if loop not in shared)])
+    if work >= WORTH_THREADS or draft.definition.sizes:
+        draft.parallelize(output, outer[:-1])
+    for unit in units:
+        stage, axes = unit.result, same[unit.result]
+        unit.shelf = chunks
+        unit.given = {axes[loop.axis]: 1 for loop in batch} | {axes[row.axis]: block}
+        if stage is output:
+            unit.outer = outer
+        else:
+            draft.compute_at(stage, blocks)
+            unit.outer = [loop_of(stage, axes[loop.axis]) for loop in batch]
+            first = [*unit.outer, loop_of(stage, axes[row.axis])]
+            draft.reorder(stage, first + [loop for loop in stage.loops if loop not in first])
+    for unit in units:
+        sketch_unit(draft, unit)
+    return True
+
+
+def _corresponding_axes(nest: Nest, output: Stage) -> Correspondence:
+    """An axis carries over to a producer if every load of it has that axis alone as an index."""
+    same: Correspondence = {output: {loop.axis: loop.axis for loop in output.loops}}
+    for stage in reversed(nest.stages[:-1]):
+        views = [
+            {
+                root: stage.axes[load.indices.index(own.dim)]
+                for root, own in same[reader].items()
+                if own.dim in load.indices
+            }
+            for reader in nest.consumers(stage)
+            for load in reader.loads(stage.tensor)
+        ]
+        same[stage] = {
+            root: own
+            for root, own in (views[0].items() if views else ())
+            if all(view.get(root) is own for view in views)
+        }
+    return same
+
+
+def _in_every_operand(nest: Nest, same: Correspondence, axis: Variable) -> bool:
+    """Such an axis is a batch axis. Tiling one of the others lets its rows share packed panels."""
+    pairs = ((stage, operands(stage) or ()) for stage in nest.stages)
+    return all(same[stage][axis] in load.atoms for stage, pair in pairs for load in pair)
+
+
+def _block_rows(draft: Draft, units: list[Unit], shared: list[Loop], has_products: bool) -> int:
+    rows = draft.estimate(shared[-1].axis.extent)
+    stored = sum(draft.volume(unit.result.axes) * unit.result.tensor.dtype.bytes for unit in units)
+    row_bytes = stored / draft.volume(loop.axis for loop in shared)
+    if has_products:  # Multiples of 12 suit the register tiles; more rows reuse each panel more.
+        room, options = draft.target.level2_bytes / 4, (12, 24, 48)
+    else:  # A few rows overlap the latency of each one's reductions.
+        room, options = draft.target.level1_bytes / 4, (1, 2, 4)
+
+    def cost(block: int) -> float:
+        return 1 / min(block, rows) + (block * row_bytes > room) * block
+
+    return draft.choose(f"{units[-1].result.name}.block", options, cost)
+
+
+def _chunk_rows(draft: Draft, shared: list[Loop], block: int, work: int, has_products: bool) -> int:
+    rows = draft.estimate(shared[-1].axis.extent)
+    batch = draft.volume(loop.axis for loop in shared[:-1])
+    row_work = work / (rows * batch)
+    overhead = _PACKING_IN_ROWS if has_products else _TASK_WORK / 64 / row_work
+    blocks = math.ceil(rows / block)
+    options = sorted(
+        {math.ceil(blocks / parts) * block for parts in (1, 2, 3, 4, 6, 8, 16, 32, 64)}
+    )
+
+    def cost(chunk: int) -> float:
+        parts = math.ceil(rows / chunk)
+        return tiles.finish_time(batch * parts, rows / parts + overhead, draft.target.threads)
+
+    chunk = draft.choose(f"{shared[-1].name}.chunk", options, cost)
+    # Longer inputs than the typical one should not pay for more packing than they need to.
+    return chunk * 2 if chunk >= rows and dims.symbols([shared[-1].axis.extent]) else chunk

@@ -1,0 +1,124 @@
+"""The arithmetic behind a contraction's tiles: which fit the machine, and what each would cost."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from kilnc.target import Target
+
+_FMA_PORTS = 2
+_LOAD_PORTS = 2
+_FMA_LATENCY = 4
+_MOST_ROWS = 8  # More rows than a cache set has ways evict one another at unlucky pitches.
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    rows: int
+    vectors: int
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`rows x depth` times `depth x columns`, `batch` times over."""
+
+    batch: int
+    rows: int
+    columns: int
+    depth: int
+    broadcast: bool  # One operand is the same in every lane, unlike in a depthwise convolution.
+
+
+def register_tiles(problem: Problem, target: Target) -> list[RegisterTile]:
+    """Accumulators, one row of the column operand, and one value of the other must all fit."""
+    spare = 1 if target.fused_multiply_add else 2
+    widest = math.ceil(problem.columns / target.lanes)
+    return [
+        RegisterTile(rows, vectors)
+        for rows in range(1, min(problem.rows, _MOST_ROWS) + 1)
+        for vectors in range(1, min(widest, 8) + 1)
+        if rows * vectors + (vectors if rows > 1 else 1) + spare <= target.registers
+    ]
+
+
+def pieces(length: int, size: int) -> list[tuple[int, int]]:
+    """`(size, how many)` for the full tiles and the last."""
+    return [(size, length // size), (length % size, int(length % size > 0))]
+
+
+def tile_cycles(problem: Problem, tile: RegisterTile, target: Target) -> float:
+    """Per step of the reduction, over all rows and columns."""
+    total = 0.0
+    for rows, row_tiles in pieces(problem.rows, tile.rows):
+        for columns, panels in pieces(problem.columns, tile.vectors * target.lanes):
+            vectors = math.ceil(columns / target.lanes)
+            loads = vectors + (rows if problem.broadcast else rows * vectors / 2)
+            cycles = max(rows * vectors / _FMA_PORTS, loads / _LOAD_PORTS, _FMA_LATENCY)
+            # Loads that keep up still compete, and each tile has to be started and stored.
+            total += row_tiles * panels * (cycles + loads / 20 + 8 / problem.depth)
+    return total
+
+
+def finish_time(tasks: int, each: float, threads: int) -> float:
+    """When the last thread is done, allowing for one to fall half a task behind."""
+    return each * (math.ceil(tasks / threads) + (threads > 1) / 2)
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """The rows and columns of one task, and which operand it keeps in the nearest cache."""
+
+    rows: int
+    columns: int
+    rows_outside: bool  # Each tile of rows meets all the task's panels, not the other way round.
+
+
+def blockings(problem: Problem, rows: int, columns: int) -> list[Blocking]:
+    """For register tiles of `rows` by `columns` elements."""
+
+    def sizes(length: int, unit: int) -> list[int]:
+        units = math.ceil(length / unit)
+        parts = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024, units)
+        return sorted({math.ceil(units / count) * unit for count in parts}, reverse=True)
+
+    return [
+        *(Blocking(size, columns, False) for size in sizes(problem.rows, rows)),
+        *(
+            Blocking(height, width, True)
+            for height in sizes(problem.rows, rows)
+            for width in sizes(problem.columns, columns)
+        ),
+    ]
+
+
+def blocking_cycles(
+    problem: Problem, blocking: Blocking, tile: RegisterTile, target: Target, row_bytes: float
+) -> float:
+    """The arithmetic, plus the stalls that traffic beyond the caches adds to it.
+
+    `row_bytes` is how much new data each row brings, which for overlapping windows is less than
+    its depth.
+    """
+    rows, columns = min(blocking.rows, problem.rows), min(blocking.columns, problem.columns)
+    row_blocks = math.ceil(problem.rows / blocking.rows)
+    column_blocks = math.ceil(problem.columns / blocking.columns)
+    tasks = problem.batch * row_blocks * column_blocks
+    room = target.level2_bytes * 0.6
+    weights = 4 * problem.depth * problem.columns
+    weights_in_task = 4 * problem.depth * columns
+    inputs_in_task = rows * row_bytes
+    if not problem.broadcast:
+        far = 0.0 if blocking.rows_outside else 4.0 * rows * columns
+    elif blocking.rows_outside:
+        passes = math.ceil(rows / tile.rows) if weights_in_task > room else float(weights > room)
+        far = weights_in_task * passes * 3 + inputs_in_task * (column_blocks > 1)
+    else:
+        resident = inputs_in_task + 2 * weights_in_task <= room
+        far = (
+            weights_in_task * (weights + inputs_in_task > room)
+            + inputs_in_task * (not resident) / 2
+        )
+        far += rows * columns  # Narrow strips of the output defeat the hardware's prefetcher.
+    arithmetic = tile_cycles(problem, tile, target) * problem.depth / (row_blocks * column_blocks)
+    return finish_time(tasks, arithmetic + far / 32 + 60, target.threads)

@@ -1,0 +1,224 @@
+"""Scalar expressions: immutable, interned nodes. `simplify` builds them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeAlias
+
+from kilnc import dims, dtypes
+from kilnc.dims import Atom, Bounds, Condition, Dim, Interned, Limits, Shape, Variable
+from kilnc.dtypes import DType, Number
+
+Operand: TypeAlias = "Expr | Dim | Number"
+
+
+class Source:
+    """What a `Load` reads: a tensor, or after lowering a flat buffer."""
+
+    name: str
+    shape: Shape
+    dtype: DType
+
+
+class Expr(metaclass=Interned):
+    dtype: DType
+    __array_ufunc__ = None  # Makes a NumPy scalar on the left defer to the operators below.
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return ()
+
+    @property
+    def own_dims(self) -> Shape:
+        """The indices and sizes in this node, apart from those of its children."""
+        return ()
+
+    @cached_property
+    def atoms(self) -> frozenset[Atom]:
+        return frozenset().union(
+            *map(dims.atoms, self.own_dims), *(child.atoms for child in self.children)
+        )
+
+    @cached_property
+    def loads(self) -> tuple[Load, ...]:
+        """Every distinct load, in a stable order, with those inside indices."""
+        lookups = (atom for dim in self.own_dims for atom in lookups_in(dim))
+        parts = (*self.children, *(lookup.value for lookup in lookups))
+        nested = [load for part in parts for load in part.loads]
+        return tuple(dict.fromkeys([*nested, self] if isinstance(self, Load) else nested))
+
+    def __repr__(self) -> str:
+        return printer.format_expression(self)
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self} is decided at run time: branch with te.where")
+
+    def astype(self, dtype: DType | str) -> Expr:
+        return simplify.cast(self, dtypes.as_dtype(dtype))
+
+    def __add__(self, other: Operand) -> Expr:
+        return simplify.apply("add", self, other)
+
+    def __radd__(self, other: Operand) -> Expr:
+        return simplify.apply("add", other, self)
+
+    def __sub__(self, other: Operand) -> Expr:
+        return simplify.apply("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Expr:
+        return simplify.apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Expr:
+        return simplify.apply("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Expr:
+        return simplify.apply("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Expr:
+        return simplify.apply("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Expr:
+        return simplify.apply("div", other, self)
+
+    def __neg__(self) -> Expr:
+        return simplify.apply("neg", self)
+
+    def __abs__(self) -> Expr:
+        return simplify.apply("abs", self)
+
+    def __lt__(self, other: Operand) -> Expr:
+        return simplify.apply("less", self, other)
+
+    def __le__(self, other: Operand) -> Expr:
+        return simplify.apply("less_equal", self, other)
+
+    def __gt__(self, other: Operand) -> Expr:
+        return simplify.apply("less", other, self)
+
+    def __ge__(self, other: Operand) -> Expr:
+        return simplify.apply("less_equal", other, self)
+
+    def __and__(self, other: Operand) -> Expr:
+        return simplify.apply("and", self, other)
+
+    def __or__(self, other: Operand) -> Expr:
+        return simplify.apply("or", self, other)
+
+    def __xor__(self, other: Operand) -> Expr:
+        return simplify.apply("xor", self, other)
+
+    def __invert__(self) -> Expr:
+        return simplify.apply("not", self)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Const(Expr):
+    value: Number
+    dtype: DType
+    text: str  # Keeps -0.0 apart from 0.0, which compare equal.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class IndexValue(Expr):
+    """An index or a size, used as a number."""
+
+    index: Dim
+    dtype = dtypes.int64
+
+    @property
+    def own_dims(self) -> Shape:
+        return (self.index,)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Expr):
+    source: Source
+    indices: Shape
+    dtype: DType
+
+    @property
+    def own_dims(self) -> Shape:
+        return self.indices
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Expr):
+    """An operation of `primitives`. A strict one rounds its own result: it joins no FMA."""
+
+    operation: str
+    operands: tuple[Expr, ...]
+    dtype: DType
+    strict: bool
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.operands
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Guard(Expr):
+    """A choice by index. The side not taken is not evaluated, so its loads may be out of range."""
+
+    condition: Condition
+    then: Expr
+    otherwise: Expr
+    dtype: DType
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.then, self.otherwise
+
+    @property
+    def own_dims(self) -> Shape:
+        return self.condition.margins
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Expr):
+    """`body` over all values of `axes`, combined. A strict reduction keeps their order."""
+
+    operation: str
+    body: Expr
+    axes: tuple[Variable, ...]
+    dtype: DType
+    strict: bool
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.body,)
+
+
+@dataclass(frozen=True, eq=False)
+class Lookup(Atom, metaclass=Interned):
+    """An index read from data. Negative ones count from the end; a bad one is a run-time error."""
+
+    value: Expr
+    extent: Dim
+    varies = True
+
+    def __str__(self) -> str:
+        return f"checked({self.value}, {self.extent})"
+
+    @cached_property
+    def atoms(self) -> frozenset[Atom]:
+        return self.value.atoms | dims.atoms(self.extent) | {self}
+
+    def find_limits(self) -> Limits:
+        return 0, max(dims.limits(self.extent)[1] - 1, 0)
+
+    def find_bounds(self) -> Bounds:
+        return 0, self.extent - 1
+
+    def substitute(self, mapping: Mapping[Atom, Dim]) -> Dim:
+        value = rewrite.substitute(self.value, mapping)
+        return simplify.lookup(value, dims.substitute(self.extent, mapping))
+
+
+def lookups_in(dim: Dim) -> list[Lookup]:
+    return sorted((atom for atom in dims.atoms(dim) if isinstance(atom, Lookup)), key=str)
+
+
+# The operators above are built on these, which in turn are built on the nodes.
+from kilnc.te import printer, rewrite, simplify  # noqa: E402

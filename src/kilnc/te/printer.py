@@ -1,0 +1,57 @@
+"""Expressions as text. The text says everything about them: the kernel cache keys on it."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from kilnc import dtypes
+from kilnc.te.expr import Apply, Const, Expr, Guard, IndexValue, Load, Reduce
+from kilnc.te.primitives import PRIMITIVES
+
+_REDUCTIONS = {"add": "sum", "mul": "prod"}
+
+
+def format_expression(root: Expr) -> str:
+    """An operation used twice is named where it first appears: `(t0 := a + b) * t0`."""
+    uses: Counter[Expr] = Counter()
+    names: dict[Expr, str] = {}
+
+    def count(node: Expr) -> None:
+        uses[node] += 1
+        if uses[node] == 1:
+            for child in node.children:
+                count(child)
+
+    def show(node: Expr, nested: bool = False) -> str:
+        if node in names:
+            return names[node]
+        text, infix = spell(node)
+        if uses[node] > 1 and node.children:
+            names[node] = f"t{len(names)}"
+            return f"({names[node]} := {text})"
+        return f"({text})" if infix and nested else text
+
+    def spell(node: Expr) -> tuple[str, bool]:
+        match node:
+            case Const(_, dtype, text):
+                plain = dtype in (dtypes.float32, dtypes.int64, dtypes.bool_)
+                return text if plain else f"{dtype}({text})", False
+            case IndexValue(index):
+                return f"index({index})", False
+            case Load(source, indices):
+                return f"{source.name}[{', '.join(map(str, indices))}]", False
+            case Apply(operation, operands, dtype, strict):
+                if (symbol := PRIMITIVES[operation].symbol) and not strict:
+                    return f" {symbol} ".join(show(operand, True) for operand in operands), True
+                name = dtype.name if operation == "cast" else "strict_" * strict + operation
+                return f"{name}({', '.join(map(show, operands))})", False
+            case Guard(condition, then, otherwise):
+                return f"{show(then, True)} if {condition} else {show(otherwise, True)}", True
+            case Reduce(operation, body, axes, _, strict):
+                name = "strict_" * strict + _REDUCTIONS.get(operation, operation)
+                ranges = ", ".join(f"{axis} < {axis.extent}" for axis in axes)
+                return f"{name}({show(body)} for {ranges})", False
+        raise TypeError(type(node))
+
+    count(root)
+    return show(root)

@@ -1,0 +1,89 @@
+"""Traversal of expressions: one driver, which memoises and simplifies on the way back up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from kilnc import dims
+from kilnc.dims import Atom, Dim, Shape
+from kilnc.te import simplify
+from kilnc.te.expr import Apply, Expr, Guard, IndexValue, Load, Reduce, Source, lookups_in
+
+LoadRule = Callable[[Source, Shape], Expr | None]
+
+
+@dataclass
+class _Rewriter:
+    mapping: Mapping[Atom, Dim] = field(default_factory=dict)
+    on_load: LoadRule | None = None
+    strict: bool = False
+    done: dict[Expr, Expr] = field(default_factory=dict)
+
+    def __call__(self, node: Expr) -> Expr:
+        if not (self.on_load or self.strict) and node.atoms.isdisjoint(self.mapping):
+            return node
+        if node not in self.done:
+            self.done[node] = self.rebuild(node)
+        return self.done[node]
+
+    def index(self, index: Dim) -> Dim:
+        if self.on_load is None:
+            return dims.substitute(index, self.mapping)
+        lookups: dict[Atom, Dim] = {
+            atom: simplify.lookup(self(atom.value), atom.extent) for atom in lookups_in(index)
+        }
+        return dims.substitute(index, lookups)
+
+    def rebuild(self, node: Expr) -> Expr:
+        match node:
+            case IndexValue(index):
+                return simplify.index_value(self.index(index))
+            case Load(source, indices, dtype):
+                indices = tuple(dims.recombine(self.index(index)) for index in indices)
+                replacement = self.on_load(source, indices) if self.on_load else None
+                return Load(source, indices, dtype) if replacement is None else replacement
+            case Apply(_, operands, _, strict):
+                return simplify.rebuild(node, tuple(map(self, operands)), strict or self.strict)
+            case Guard(condition, then, otherwise):
+                condition = condition.map(self.index)
+                if condition.always or condition.never:  # The other side may be out of range.
+                    return self(then if condition.always else otherwise)
+                return simplify.guard(condition, self(then), self(otherwise))
+            case Reduce(operation, body, axes, dtype, strict):
+                return Reduce(operation, self(body), axes, dtype, strict or self.strict)
+        return node
+
+
+def substitute(node: Expr, mapping: Mapping[Atom, Dim]) -> Expr:
+    """Replace variables and sizes."""
+    return _Rewriter(mapping)(node)
+
+
+def replace_loads(node: Expr, rule: LoadRule) -> Expr:
+    """Replace each load by what `rule` gives for it; None keeps it."""
+    return _Rewriter(on_load=rule)(node)
+
+
+def strict(node: Expr) -> Expr:
+    """`node` with every step rounded as written: no FMA, and sums in their given order."""
+    return _Rewriter(strict=True)(node)
+
+
+def walk(node: Expr) -> Iterator[Expr]:
+    """Each distinct node once, operands before their users."""
+    seen: set[Expr] = set()
+
+    def visit(current: Expr) -> Iterator[Expr]:
+        if current not in seen:
+            seen.add(current)
+            for child in current.children:
+                yield from visit(child)
+            yield current
+
+    return visit(node)
+
+
+def guarded_loads(node: Expr) -> set[Load]:
+    """The loads under a guard: only these may have indices that are sometimes out of range."""
+    return {load for part in walk(node) if isinstance(part, Guard) for load in part.loads}
