@@ -23,6 +23,7 @@ from kilnc.dims.polynomial import (
     terms,
     total,
     typical,
+    typical_size,
     varies,
 )
 
@@ -113,6 +114,7 @@ __all__ = [
     "terms",
     "total",
     "typical",
+    "typical_size",
     "unflatten",
     "upper_bound",
     "varies",

@@ -199,6 +199,11 @@ def size(name: str, typical: int = 128) -> Polynomial:
     return Symbol(name, typical).dim
 
 
+def typical_size(axis: int, rank: int) -> int:
+    """A guess at an input's size that nobody has given: a batch of one, of moderate length."""
+    return 1 if axis == 0 and rank > 1 else 128
+
+
 def terms(dim: Dim) -> Mapping[Monomial, int]:
     if isinstance(dim, Polynomial):
         return dim.terms

@@ -47,9 +47,9 @@ def make_inputs(infos: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> list[In
         for axis, name in enumerate(shape):
             if isinstance(name, str) and name not in sizes:
                 taken = (symbol.name for symbol in dims.symbols(sizes.values()))
-                is_batch = axis == 0 and len(shape) > 1
                 sizes[name] = dims.size(
-                    te.unused_name(re.sub(r"\W", "_", name), taken), 1 if is_batch else 128
+                    te.unused_name(re.sub(r"\W", "_", name), taken),
+                    dims.typical_size(axis, len(shape)),
                 )
         try:
             dtype = element_type(info.type.tensor_type.elem_type)

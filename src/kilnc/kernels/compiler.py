@@ -14,8 +14,6 @@ from kilnc.layout import Layout
 from kilnc.schedule import Definition, Schedule
 from kilnc.target import Target
 
-LEVELS = ("te", "schedule", "loops", "unrolled", "llvm", "asm")
-
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
@@ -65,7 +63,7 @@ class Kernel:
         return loops.run_passes(self._loops(), self.target.lanes)
 
     def show(self, level: str) -> str:
-        """The kernel at one of `LEVELS`."""
+        """The kernel as "te", "schedule", "loops", "unrolled", "llvm" or "asm"."""
         if level in ("te", "schedule"):
             return str(self.definition if level == "te" else self.schedule)
         if level in ("loops", "unrolled"):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from kilnc import dims
-from kilnc.dims import Condition
+from kilnc.dims import Condition, Symbol
 from kilnc.errors import ScheduleError
 from kilnc.layout import Layout
 from kilnc.loops import Function, ir
@@ -59,14 +60,12 @@ class Schedule:
         ]
 
     @staticmethod
-    def from_json(encoded: list[dict[str, Any]], definition: Definition) -> Schedule:
+    def from_json(encoded: list[dict[str, Any]], sizes: Sequence[Symbol] = ()) -> Schedule:
         return Schedule(
             tuple(
                 Variant(
                     tuple(map(Step.from_json, variant["steps"])),
-                    Condition.of(
-                        dims.decode(margin, definition.sizes) for margin in variant["when"]
-                    ),
+                    Condition.of(dims.decode(margin, sizes) for margin in variant["when"]),
                 )
                 for variant in encoded
             )

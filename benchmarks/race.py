@@ -1,0 +1,88 @@
+"""Race kilnc against ONNX Runtime and OpenVINO on the exported models, and print a table."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from suite import DEFAULT_FOLDER, Model, select
+
+import kilnc
+from kilnc.report.peers import PEERS, start_peer
+from kilnc.report.racing import ROUNDS, race, relative_error
+from kilnc.report.roofline import peak_operations
+from kilnc.target import find_target
+
+TOLERANCE = 1e-4
+
+
+def cold_compile(path: Path, shapes: dict | None, arguments: argparse.Namespace):
+    with tempfile.TemporaryDirectory() as empty:
+        os.environ["KILNC_CACHE_DIR"] = empty
+        start = time.perf_counter()
+        model = kilnc.compile(path, shapes, arguments.target, threads=arguments.threads)
+        return model, time.perf_counter() - start
+
+
+def race_model(entry: Model, arguments: argparse.Namespace) -> tuple[list[str], float]:
+    feeds = entry.feeds(arguments.batch, arguments.length)
+    standard = all(feeds[name].shape == array.shape for name, array in entry.feeds().items())
+    path = entry.path(arguments.folder, symbolic=arguments.symbolic or not standard)
+    if not path.exists():
+        raise SystemExit(f"{path} is missing. Run: python benchmarks/export.py {entry.name}")
+    shapes = None if arguments.symbolic else {name: array.shape for name, array in feeds.items()}
+    model, compile_seconds = cold_compile(path, shapes, arguments)
+    runners = {"kilnc": lambda: list(model.run(feeds).values())}
+    runners |= {peer: start_peer(peer, path, feeds, model.threads) for peer in PEERS}
+    error = relative_error(runners["kilnc"](), runners["onnxruntime"]())
+    if not error <= TOLERANCE:
+        raise SystemExit(f"{entry.name} is wrong: its relative error is {error:.1e}.")
+    if arguments.control:
+        runners["control"] = start_peer("openvino", path, feeds, model.threads)
+    result = race(runners, arguments.rounds)
+    speedups = [result.speedup("kilnc", over=peer) for peer in PEERS]
+    cells = [
+        entry.name,
+        *(f"{result.seconds(name) * 1e3:.2f}" for name in ("kilnc", *PEERS)),
+        *(f"{speedup:.2f}" for speedup in speedups),
+        f"{result.speedup('control', over='openvino'):.2f}" if arguments.control else "",
+        f"{error:.0e}",
+        f"{compile_seconds:.1f}",
+        f"{peak_operations(find_target(arguments.target, model.threads)) / 1e9:.0f}",
+    ]
+    return cells, min(speedups)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help="default: the whole suite")
+    parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER)
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--length", type=int, default=128, help="tokens")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--target", default="host")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    parser.add_argument("--symbolic", action="store_true", help="compile for any batch and length")
+    parser.add_argument("--control", action="store_true", help="also race OpenVINO against itself")
+    arguments = parser.parse_args()
+    if arguments.target == "x86-64-v3":
+        os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+
+    columns = ["Model", "kilnc, ms", "ONNX Runtime, ms", "OpenVINO, ms", "Over ONNX Runtime"]
+    columns += ["Over OpenVINO", "Control", "Error", "Cold compile, s", "Peak GFLOP/s"]
+    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    speedups = []
+    for entry in select(arguments.models):
+        cells, speedup = race_model(entry, arguments)
+        print(f"| {' | '.join(cells)} |", flush=True)
+        speedups.append(speedup)
+    mean = statistics.geometric_mean(speedups)
+    print(f"\nOver the faster peer: geometric mean {mean:.2f}, least {min(speedups):.2f}.")
+
+
+if __name__ == "__main__":
+    main()

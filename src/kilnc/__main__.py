@@ -1,0 +1,3 @@
+from kilnc.cli import main
+
+main()

@@ -1,0 +1,44 @@
+"""The `kilnc` command. Exit status: 0 done, 1 a check failed, 2 bad input."""
+
+from __future__ import annotations
+
+import sys
+from typing import Annotated
+
+import typer
+
+import kilnc
+from kilnc.cli import bench, compiling, demo, inspect
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command("demo")(demo.demo)
+app.command("compile")(compiling.compile_command)
+app.command("run")(compiling.run)
+app.command("bench")(bench.bench)
+app.command("inspect")(inspect.inspect)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kilnc {kilnc.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _overview(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    """Compile ONNX models to native code."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="kilnc")
+    except kilnc.KilnError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,78 @@
+"""Inputs for the commands: from an .npz file, or made up."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from kilnc import dims, dtypes
+from kilnc.dtypes import Array
+from kilnc.errors import InputError, KilnError
+from kilnc.runtime import Model, TensorSpec
+from kilnc.runtime.arguments import bind_sizes, check_names
+from kilnc.runtime.files import replacing
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    try:
+        with path.open("rb") as file:
+            if not zipfile.is_zipfile(file):
+                raise InputError(
+                    f"{path} is not an .npz file, or is truncated. Write one with numpy.savez."
+                )
+        with np.load(path, allow_pickle=False) as archive:
+            return {name: archive[name] for name in archive.files}
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} does not hold plain arrays: {error}") from None
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """As `numpy.savez` does, which cannot take arrays named like its own parameters."""
+    try:
+        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+    except OSError as error:
+        raise KilnError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def feeds_for(
+    model: Model, path: Path | None, shapes: Mapping[str, Sequence[int]]
+) -> dict[str, Array]:
+    """Made-up floats are normal and integers are one, which suits token ids and masks alike."""
+    if path is not None:
+        return read_arrays(path)
+    shaped = [spec for spec in model.inputs if spec.name in shapes]
+    check_names(shapes, shaped, [spec.name for spec in model.inputs])
+    sizes = bind_sizes(shaped, [shapes[spec.name] for spec in shaped])
+    random = np.random.default_rng(0)
+
+    def made_up(spec: TensorSpec) -> Array:
+        shape = [
+            sizes.setdefault(size, dims.typical_size(axis, len(spec.shape)))
+            if isinstance(size, str)
+            else size
+            for axis, size in enumerate(spec.shape)
+        ]
+        is_float = dtypes.as_dtype(spec.dtype).is_float
+        try:
+            return np.asarray(
+                random.standard_normal(shape) if is_float else np.ones(shape), spec.dtype
+            )
+        except (MemoryError, ValueError):
+            raise InputError(
+                f"No memory for input {spec.name!r} of shape {tuple(shape)}."
+            ) from None
+
+    return {spec.name: made_up(spec) for spec in model.inputs}
+
+
+def describe(arrays: Mapping[str, Array]) -> str:
+    return ", ".join(f"{name} {array.dtype}{list(array.shape)}" for name, array in arrays.items())

@@ -1,0 +1,167 @@
+"""`kilnc inspect`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from kilnc.cli import options
+from kilnc.cli.feeds import feeds_for
+from kilnc.cli.options import Request, parse_shapes
+from kilnc.cli.output import milliseconds, print_json, print_table, printable, progress_bar
+from kilnc.errors import KilnError
+from kilnc.report.profile import KernelUse, kernel_uses
+from kilnc.runtime import NativeModel, load
+from kilnc.target import find_target
+
+if TYPE_CHECKING:
+    from kilnc.pipeline import Compilation
+
+LEVELS = ("graph", "te", "schedule", "loops", "unrolled", "llvm", "asm", "driver")
+_VIEWS = ("reshape", "transpose", "slice_axis", "expand", "literal")
+
+
+def inspect(
+    model: options.ModelArgument,
+    ir: Annotated[
+        str | None, typer.Option(metavar="LEVEL", help=f"Print one of: {', '.join(LEVELS)}.")
+    ] = None,
+    kernel: Annotated[
+        int | None, typer.Option(help="With --ir, only the kernel of this number.")
+    ] = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Run the model and time each kernel.")
+    ] = False,
+    shape: options.ShapeOption = None,
+    inputs: options.InputsOption = None,
+    target: options.TargetOption = "host",
+    precision: options.PrecisionOption = "f32",
+    threads: options.ThreadsOption = None,
+    json: options.JsonOption = False,
+) -> None:
+    """Show a model's kernels, their schedules and code, or where its time goes."""
+    level = ir and ir.lower()
+    if level is not None and level not in LEVELS:
+        raise KilnError(f"Unknown level {ir!r}. Choose from: {', '.join(LEVELS)}.")
+    request = Request(model, parse_shapes(shape), target, precision, threads)
+    native, compilation = _open(request)
+    if level is not None:
+        listings = _listings(native, compilation, level, kernel)
+        text = "\n\n".join(f"# {title}\n{listing}" for title, listing in listings.items())
+        print_json(listings) if json else print(printable(text.expandtabs()))
+        return
+    uses = kernel_uses(native, feeds_for(native, inputs, request.shapes) if profile else None)
+    report = _report(native, uses)
+    if profile:
+        _add_roofline(report, native, uses)
+    print_json(report) if json else _print_report(report, profile)
+
+
+def _open(request: Request) -> tuple[NativeModel, Compilation | None]:
+    if request.is_compiled:
+        loaded = load(request.model, request.threads)
+        assert isinstance(loaded, NativeModel)
+        return loaded, None
+    from kilnc.api.specialising import needs_values_message
+    from kilnc.frontend import NeedsValues
+
+    try:
+        with progress_bar() as progress:
+            compilation = request.job().run(progress=progress)
+    except NeedsValues as needed:
+        raise KilnError(
+            f"Cannot inspect this model. {needs_values_message(needed.names)}"
+        ) from None
+    return NativeModel(compilation.artifact, request.threads), compilation
+
+
+def _listings(
+    model: NativeModel, compilation: Compilation | None, level: str, only: int | None
+) -> dict[str, str]:
+    from kilnc.schedule import Schedule
+
+    entries = model.variant["kernels"]
+    if only is not None and not 0 <= only < len(entries):
+        raise KilnError(
+            f"There is no kernel {only}: the model has {len(entries)}, numbered from 0."
+        )
+    numbers = range(len(entries)) if only is None else [only]
+    titles = {
+        number: f"kernel {number}: {_summary(entries[number]['operators'])}" for number in numbers
+    }
+    if level == "schedule":
+        return {
+            title: str(Schedule.from_json(entries[n]["schedule"])) for n, title in titles.items()
+        }
+    if compilation is None:
+        raise KilnError(
+            f"A .kiln file keeps only its schedules. Inspect the ONNX model for {level}."
+        )
+    if level in ("graph", "driver"):
+        return {level: str(compilation.graph if level == "graph" else compilation.program)}
+    kernels = list(compilation.program.kernels.values())
+    return {title: kernels[number].show(level) for number, title in titles.items()}
+
+
+def _summary(operators: list[str]) -> str:
+    counts = Counter([name for name in operators if name not in _VIEWS] or operators)
+    return ", ".join(name if count == 1 else f"{count} {name}" for name, count in counts.items())
+
+
+def _report(model: NativeModel, uses: list[KernelUse]) -> dict[str, Any]:
+    return {
+        "inputs": {spec.name: str(spec) for spec in model.inputs},
+        "outputs": {spec.name: str(spec) for spec in model.outputs},
+        "target": model.variant["target"],
+        "threads": model.threads,
+        "weight_bytes": len(model.artifact.sections[model.variant["weights"]]),
+        "placement": list(map(asdict, model.placement)),
+        "kernels": [
+            asdict(use) | {"schedule": model.variant["kernels"][use.number]["schedule"]}
+            for use in uses
+        ],
+    }
+
+
+def _add_roofline(report: dict[str, Any], model: NativeModel, uses: list[KernelUse]) -> None:
+    from kilnc.report.roofline import measure_roofline
+
+    working_set = min(report["weight_bytes"], sum(use.bytes for use in uses))
+    roofline = measure_roofline(find_target(report["target"], model.threads), working_set)
+    report["roofline"] = asdict(roofline)
+    for entry, use in zip(report["kernels"], uses, strict=True):
+        entry["of_roofline"] = roofline.least_seconds(use.operations, use.bytes) / max(
+            use.seconds, 1e-9
+        )
+
+
+def _print_report(report: dict[str, Any], profiled: bool) -> None:
+    for role in ("input", "output"):
+        for name, spec in report[f"{role}s"].items():
+            print(printable(f"{role} {name}: {spec}"))
+    regions = ", ".join(f"{len(r['nodes'])} nodes {r['backend']}" for r in report["placement"])
+    print(f"{regions}, for {report['target']}; {report['weight_bytes'] / 1e6:.1f} MB of weights\n")
+    kernels = sorted(report["kernels"], key=lambda kernel: -kernel["seconds"])
+    timing = [">ms", ">GFLOP/s", ">GB/s", ">Of roofline"] if profiled else []
+
+    def row(kernel: dict[str, Any]) -> list[object]:
+        nodes, seconds = kernel["nodes"], max(kernel["seconds"], 1e-9)
+        cells: list[object] = [kernel["number"], kernel["launches"]]
+        if profiled:
+            rates = (f"{kernel[key] / seconds / 1e9:.0f}" for key in ("operations", "bytes"))
+            cells += [milliseconds(seconds), *rates, f"{kernel['of_roofline']:.0%}"]
+        covered = "".join(nodes[:1]) + (f" and {len(nodes) - 1} more" if nodes[1:] else "")
+        return [*cells, _summary(kernel["operators"]), " x ".join(kernel["shape"]), covered]
+
+    print_table(
+        [">Kernel", ">Launches", *timing, "Operators", "Result", "Nodes"], map(row, kernels)
+    )
+    if profiled:
+        operations, moved = (rate / 1e9 for rate in report["roofline"].values())
+        total = milliseconds(sum(kernel["seconds"] for kernel in kernels))
+        print(
+            f"\n{total} ms on {report['threads']} threads. Roofline: {operations:.0f} GFLOP/s, {moved:.0f} GB/s."
+        )

@@ -1,0 +1,104 @@
+"""The arguments that commands share, and opening the model that they name."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kilnc.cli.output import progress_bar
+from kilnc.errors import KilnError
+from kilnc.runtime import Model, load
+from kilnc.runtime.artifact import MAGIC
+
+if TYPE_CHECKING:
+    from kilnc.api.job import Job
+
+ModelArgument = Annotated[
+    str,
+    typer.Argument(metavar="MODEL", help="An .onnx or .kiln file, or hf://owner/repo/file.onnx."),
+]
+ShapeOption = Annotated[
+    list[str] | None,
+    typer.Option("--shape", metavar="NAME=AxB", help="An input's shape, such as input_ids=1x128."),
+]
+TargetOption = Annotated[
+    str, typer.Option(help="host, x86-64-v2, x86-64-v3, x86-64-v4 or portable.")
+]
+PrecisionOption = Annotated[str, typer.Option(help="f32.")]
+ThreadsOption = Annotated[int | None, typer.Option(help="Default: all that this process may use.")]
+BackendsOption = Annotated[str | None, typer.Option(help="native.")]
+InputsOption = Annotated[
+    Path | None,
+    typer.Option("--inputs", help="An .npz with an array for each input. Default: made up."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+
+
+def split_list(text: str | None) -> list[str]:
+    return [item.strip().lower() for item in (text or "").split(",") if item.strip()]
+
+
+def parse_shapes(given: list[str] | None) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for text in given or ():
+        name, _, sizes = (part.strip() for part in text.rpartition("="))
+        if not name or not re.fullmatch(r"(\d{1,18}(\s*[xX×,]\s*\d{1,18})*)?", sizes):
+            raise KilnError(f"--shape {text!r} should look like input_ids=1x128.")
+        shape = tuple(map(int, re.findall(r"\d+", sizes)))
+        if shapes.setdefault(name, shape) != shape:
+            raise KilnError(f"--shape gives {name!r} two different shapes.")
+    return shapes
+
+
+@dataclass(frozen=True)
+class Request:
+    """A model as the command line names it."""
+
+    model: str
+    shapes: dict[str, tuple[int, ...]]
+    target: str = "host"
+    precision: str = "f32"
+    threads: int | None = None
+    backends: str | None = None
+
+    @property
+    def is_compiled(self) -> bool:
+        """By its content if it has any, and otherwise by its name."""
+        try:
+            with Path(self.model).open("rb") as file:
+                start = file.read(len(MAGIC))
+        except (OSError, ValueError):
+            start = b""
+        return start == MAGIC or (len(start) < len(MAGIC) and self.model.lower().endswith(".kiln"))
+
+    def job(self) -> Job:
+        from kilnc.api.job import Job  # A .kiln file runs without the compiler.
+
+        backends = split_list(self.backends) or None
+        return Job.of(
+            self.model, self.shapes, self.target, self.precision.lower(), self.threads, backends
+        )
+
+    def open(self) -> tuple[Model, Path | None]:
+        """The model, and the ONNX file that it was compiled from just now, if it was."""
+        if self.is_compiled:
+            if (self.target, self.precision, self.backends) != ("host", "f32", None):
+                raise KilnError(
+                    f"{self.model} is compiled already, for its own target and precision."
+                )
+            return load(self.model, self.threads), None
+        from kilnc.api.compiling import compile_job
+
+        job = self.job()
+        with progress_bar() as progress:
+            return compile_job(job, progress), job.source.path
+
+
+def refuse_to_overwrite(output: Path, *sources: str | Path | None) -> None:
+    for source in sources:
+        if source and output.exists() and Path(source).exists() and output.samefile(source):
+            raise KilnError(f"The output would overwrite {source}. Choose another name.")

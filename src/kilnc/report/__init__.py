@@ -1,0 +1,1 @@
+"""Measuring compiled models: against other runtimes, and against the machine."""

@@ -1,0 +1,64 @@
+"""Other runtimes, each set up to do its best on the same model, inputs and threads."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from kilnc.dtypes import Array
+from kilnc.errors import KilnError
+
+Runner = Callable[[], list[Array]]
+
+
+def _require(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise KilnError(f"{module} is not installed. Run: pip install {module}") from None
+
+
+def _onnxruntime(path: Path, feeds: Mapping[str, Array], threads: int) -> Runner:
+    onnxruntime = _require("onnxruntime")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return lambda: list(session.run(None, feeds))
+
+
+def _openvino(path: Path, feeds: Mapping[str, Array], threads: int) -> Runner:
+    core = _require("openvino").Core()
+    model = core.read_model(path)
+    model.reshape({name: list(array.shape) for name, array in feeds.items()})
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",  # Its default is bf16 on CPUs that have it.
+        "PERFORMANCE_HINT": "LATENCY",
+    }
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda: list(request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple())
+
+
+PEERS = {"onnxruntime": _onnxruntime, "openvino": _openvino}
+
+
+def check_peer(name: str) -> None:
+    if name not in PEERS:
+        raise KilnError(f"Unknown runtime {name!r}. Choose from: {', '.join(PEERS)}.")
+    _require(name)
+
+
+def start_peer(name: str, path: Path, feeds: Mapping[str, Array], threads: int) -> Runner:
+    check_peer(name)
+    try:
+        runner = PEERS[name](path, feeds, threads)
+        runner()
+    except Exception as error:  # Each runtime has exception classes of its own.
+        raise KilnError(
+            f"{name} cannot run this model: {' '.join(str(error).split()[:60])}"
+        ) from None
+    return runner

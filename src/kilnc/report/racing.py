@@ -1,0 +1,72 @@
+"""Timing contestants fairly on a machine whose speed drifts: they take turns."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from kilnc.dtypes import Array
+
+ROUNDS = 7
+_ROUND_SECONDS = 0.2
+_LEAST_CALLS = 3
+_PAUSE_SECONDS = 0.1  # For the last contestant's threads to stop spinning.
+
+
+@dataclass(frozen=True)
+class Race:
+    rounds: Mapping[str, list[float]]  # Each contestant's median seconds per call, round by round.
+
+    def seconds(self, name: str) -> float:
+        return statistics.median(self.rounds[name])
+
+    def speedup(self, name: str, over: str) -> float:
+        """The median of the ratios within each round, which drift cancels out of."""
+        pairs = zip(self.rounds[over], self.rounds[name], strict=True)
+        return statistics.median(theirs / ours for theirs, ours in pairs)
+
+
+def race(
+    contestants: Mapping[str, Callable[[], object]],
+    rounds: int = ROUNDS,
+    progress: Callable[[str, int, int], None] = lambda *_: None,
+) -> Race:
+    times: dict[str, list[float]] = {name: [] for name in contestants}
+    for done in range(rounds):
+        progress("Timing", done, rounds)
+        for name, call in contestants.items():
+            time.sleep(_PAUSE_SECONDS if len(contestants) > 1 else 0)
+            times[name].append(time_calls(call))
+    return Race(times)
+
+
+def time_calls(call: Callable[[], object]) -> float:
+    """The median seconds per call, after one that warms up."""
+    call()
+    moments = [time.perf_counter()]
+    while len(moments) <= _LEAST_CALLS or moments[-1] - moments[0] < _ROUND_SECONDS:
+        call()
+        moments.append(time.perf_counter())
+    return float(np.median(np.diff(moments)))
+
+
+def relative_error(outputs: Sequence[Array], references: Sequence[Array]) -> float:
+    """The largest of |ours - reference| / |reference|. NaN and infinity must be in the same places."""
+    worst = 0.0
+    for output, reference in zip(outputs, references, strict=True):
+        ours, theirs = (np.asarray(array, np.float64) for array in (output, reference))
+        finite = np.isfinite(theirs)
+        if ours.shape != theirs.shape or not np.isfinite(ours[finite]).all():
+            return float("inf")
+        if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
+            return float("inf")
+        # Not `linalg.norm`: the threads that BLAS starts would go on spinning through the race.
+        difference, size = (
+            np.sqrt(np.square(x[finite]).sum()) for x in (ours - np.nan_to_num(theirs), theirs)
+        )
+        worst = max(worst, float(difference / size if size else difference))
+    return worst
