@@ -15,6 +15,7 @@ from kilnc.runtime import abi
 from kilnc.target import Target
 
 THREADS = dims.size("#threads", 1)  # For sizing scratch memory.
+_LARGEST_DEFINED_SIZE = 1 << 31  # So that checks, which multiply two sizes, stay exact.
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ class _Driver:
                 value = builder.load(self.address(source))
                 builder.store(value, self.slots[size])
                 self.indices.bind(size, value)
-                return value < 0
+                return builder.compare("uge", value, _LARGEST_DEFINED_SIZE)
             case Launch(symbol, buffers, sizes, scratch, can_fault):
                 words = [*map(self.address, buffers), *(self.size(size.dim) for size in sizes)]
                 for number, word in enumerate(words):

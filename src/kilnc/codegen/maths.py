@@ -30,15 +30,10 @@ _ERF = (
     (1.1283791, 0.19155033, 0.05287545, 0.0038081636, 0.00028468802, 2.025911e-06),
     (1.0, 0.5030897, 0.114559636, 0.015055093, 0.0011707267, 3.7831847e-05),
 )
-# The normal distribution's tail beyond x >= 0 is 1 / p(x)**16, to within 3e-7 / max(x, 1).
+# The normal distribution's tail beyond x >= 0 is 1 / p(x)**16, to within 8e-8 / max(x, 1).
 _TAIL = (
-    1.0442739,
-    0.052073978,
-    0.022083707,
-    0.0034092858,
-    5.1275478e-05,
-    4.6670622e-05,
-    6.216745e-06,
+    *(1.0442737, 0.05207622, 0.022067893, 0.0034491045),
+    *(5.642306e-06, 7.2480885e-05, -7.719312e-07, 7.1982197e-07),
 )
 
 # ln(2) in two parts, the first short enough that its product with an exponent is exact.

@@ -29,19 +29,6 @@ from kilnc.dims.polynomial import (
 
 # isort: split
 # `polynomial` comes first, since it completes the cycle with the modules below.
-from kilnc.dims.intervals import (
-    Broadcast,
-    Maximum,
-    Minimum,
-    bounds,
-    broadcast,
-    is_clamp_of,
-    is_nonnegative,
-    is_within,
-    maximum,
-    minimum,
-    upper_bound,
-)
 from kilnc.dims.conditions import ALWAYS, NEVER, Condition, Requirement, at_least, equal, inside
 from kilnc.dims.division import (
     FloorDiv,
@@ -59,9 +46,23 @@ from kilnc.dims.division import (
 )
 from kilnc.dims.encoding import decode, encode
 from kilnc.dims.interning import Interned
+from kilnc.dims.intervals import (
+    Broadcast,
+    Maximum,
+    Minimum,
+    bounds,
+    broadcast,
+    is_clamp_of,
+    is_nonnegative,
+    is_within,
+    maximum,
+    minimum,
+    upper_bound,
+)
 
 __all__ = [
     "ALWAYS",
+    "NEVER",
     "Atom",
     "Bounds",
     "Broadcast",
@@ -73,7 +74,6 @@ __all__ = [
     "Maximum",
     "Minimum",
     "Mod",
-    "NEVER",
     "Polynomial",
     "Requirement",
     "Shape",

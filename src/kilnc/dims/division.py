@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from kilnc.dims.intervals import Minimum, bounds, is_within
 from kilnc.dims.interning import Interned
+from kilnc.dims.intervals import Minimum, bounds, is_within
 from kilnc.dims.polynomial import (
     Atom,
     Bounds,

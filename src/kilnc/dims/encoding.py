@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kilnc.dims.intervals import Broadcast, Maximum, Minimum, broadcast, maximum, minimum
 from kilnc.dims.division import FloorDiv, Mod, floordiv, mod
+from kilnc.dims.intervals import Broadcast, Maximum, Minimum, broadcast, maximum, minimum
 from kilnc.dims.polynomial import Atom, Dim, Symbol, as_atom, product, size, total
 
 _NAMES = {FloorDiv: "//", Mod: "%", Minimum: "min", Maximum: "max", Broadcast: "broadcast"}

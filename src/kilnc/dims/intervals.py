@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -80,11 +81,11 @@ def is_within(index: Dim, extent: Dim) -> bool:
 
 
 def upper_bound(dim: Dim) -> Dim:
-    """A size that the extent `dim` never exceeds."""
+    """A size that the extent `dim` never exceeds: a plain number, if there is one."""
+    if (limit := limits(dim)[1]) < math.inf:
+        return int(limit)
     high = bounds(dim)[1]
     assert high is not None, f"the extent {dim} is unbounded"
-    if isinstance(atom := as_atom(high), Minimum):
-        return next((limit for limit in atom.operands if isinstance(limit, int)), high)
     return high
 
 

@@ -87,7 +87,9 @@ class _Sequencer:
             for call in self.calls[start:end]:
                 self.launch(call)
                 if (size := defines.get(call.result)) is not None:
-                    message = _named(call.result.origins[:1], "A size comes out negative, as {}.")
+                    message = _named(
+                        call.result.origins[:1], "A size comes out as {}: negative, or too large."
+                    )
                     program.add_check(
                         ReadSize(size, self.addresses[call.result]), message, (size.dim,)
                     )

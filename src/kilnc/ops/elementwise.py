@@ -128,10 +128,7 @@ def hard_sigmoid(x: Expr, *, alpha: float, beta: float) -> Expr:
 
 @elementwise
 def softplus(x: Expr) -> Expr:
-    small = te.exp(-abs(x))
-    # log(1 + small), with the rounding of that sum divided out again.
-    rounded = te.strict(te.strict(small + 1) - 1)
-    return te.maximum(x, 0) + te.where(rounded > 0, te.log(small + 1) * (small / rounded), small)
+    return te.maximum(x, 0) + te.log1p(te.exp(-abs(x)))
 
 
 @elementwise

@@ -78,9 +78,17 @@ def softmax(x: Tensor, *, axes: Axes) -> Tensor:
 
 
 def log_softmax(x: Tensor, *, axes: Axes) -> Tensor:
+    """The greatest elements' terms, each 1, are summed apart: they would swamp the others."""
     shifted = _shifted(x, axes)
-    total = _over(x.shape, axes, te.sum, lambda at: te.exp_negative(shifted(at)), "total")
-    offset = te.compute(total.shape, lambda *at: te.log(total[at]), "offset")
+
+    def lesser(at: Shape) -> Expr:
+        return te.where(te.equal(shifted(at), 0), 0, te.exp_negative(shifted(at)))
+
+    rest = _over(x.shape, axes, te.sum, lesser, "rest")
+    ties = _over(
+        x.shape, axes, te.sum, lambda at: te.equal(shifted(at), 0).astype(rest.dtype), "ties"
+    )
+    offset = te.compute(rest.shape, lambda *at: te.log1p(ties[at] - 1 + rest[at]), "offset")
     return te.compute(
         x.shape, lambda *at: (shifted(at) - offset[_row(at, axes)]).astype(x.dtype), "log_softmax"
     )

@@ -158,7 +158,10 @@ class _Lowering:
         """The position inside `loop`."""
         span = position.spans[loop.axis]
         if loop not in self.variables:
-            bound = dims.ceil_div(dims.upper_bound(span.extent), loop.step)
+            exact = not (loop.kind.is_static or dims.varies(span.extent))
+            bound = dims.ceil_div(
+                span.extent if exact else dims.upper_bound(span.extent), loop.step
+            )
             if loop.kind.is_static and not (isinstance(bound, int) and bound <= _MOST_STATIC):
                 raise ScheduleError(
                     f"Loop {loop.name!r} of {stage.name!r} is {loop.kind}, but runs {bound} "

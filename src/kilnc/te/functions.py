@@ -29,6 +29,13 @@ def isnan(value: Expr) -> Expr:
     return ~equal(value, value)
 
 
+def log1p(value: Expr) -> Expr:
+    """log(1 + value) for a finite value, with the rounding of that sum divided out again."""
+    total = simplify.apply("add", value, 1, strict=True)
+    rounded = simplify.apply("sub", total, 1, strict=True)
+    return where(equal(rounded, 0), value, log(total) * (value / rounded))
+
+
 def where(condition: Expr | Condition | bool, then: Operand, otherwise: Operand) -> Expr:
     """Choose by data, evaluating both sides, or by index, evaluating only the chosen one."""
     if isinstance(condition, Condition):

@@ -37,9 +37,11 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Node:
-    if (a.rank, b.rank) != (2, 2):
-        raise ModelError(f"Expected two matrices, not shapes {a.shape} and {b.shape}.")
-    product = scaled(matmul(transpose(a) if transA else a, transpose(b) if transB else b), alpha)
+    if b.rank != 2:
+        raise ModelError(f"Its second operand must be a matrix, not of shape {b.shape}.")
+    if transA and a.rank > 1:
+        a = transpose(a, perm=(*range(a.rank - 2), a.rank - 1, a.rank - 2))
+    product = scaled(matmul(a, transpose(b) if transB else b), alpha)
     return apply(ops.add, product, scaled(c, beta)) if c and beta else product
 
 

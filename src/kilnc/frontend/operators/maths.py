@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from functools import reduce
 
+import ml_dtypes
+
 from kilnc import ops
 from kilnc.errors import UnsupportedError
 from kilnc.frontend.source import element_type
@@ -113,6 +115,10 @@ def is_inf(x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> No
 
 @operator("Clip", since=11)
 def clip(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
+    """A missing bound is the type's largest finite number, so infinities are clipped too."""
+    if x.dtype.is_float:
+        largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+        low, high = low or constant(-largest, x.dtype), high or constant(largest, x.dtype)
     for bound, function in ((low, ops.maximum), (high, ops.minimum)):
         if bound is not None:
             x = apply(function, x, apply(ops.reshape, bound, shape=()))

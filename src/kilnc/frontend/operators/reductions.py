@@ -64,7 +64,8 @@ def _register_reduction(name: str, reduction: Callable[[Node, Axes], Node]) -> N
     ) -> Node:
         axes = context.integers(given) if given and given.shape != (0,) else axes
         reduced = axes_of(axes if axes or noop_with_empty_axes else range(x.rank), x.rank)
-        result = reduction(x, reduced)
+        wide = apply(ops.cast, x, dtype=dtypes.accumulator(x.dtype))
+        result = apply(ops.cast, reduction(wide, reduced), dtype=x.dtype)
         return result if keepdims else _without(result, reduced)
 
 

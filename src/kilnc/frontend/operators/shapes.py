@@ -259,7 +259,12 @@ def pad(
         # A negative margin cuts, and does so before the others are filled.
         start = dims.maximum(-first, 0)
         length = x.shape[axis] - start - dims.maximum(-last, 0)
+        if mode == "constant" and not dims.is_nonnegative(length):
+            before[axis], after[axis] = first, last  # The cut may reach into the other margin.
+            length = x.shape[axis] + first + last
         context.require(Requirement(dims.at_least(length, 0), "More is cut off than there is."))
+        if (before[axis], after[axis]) != (0, 0):
+            continue
         x = apply(ops.slice_axis, x, axis=axis, start=start, length=dims.maximum(length, 0))
         before[axis], after[axis] = dims.maximum(first, 0), dims.maximum(last, 0)
     if mode == "constant":
@@ -288,9 +293,9 @@ def depth_to_space(x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
 
 
 @operator("SpaceToDepth")
-def space_to_depth(x: Node, *, blocksize: int) -> Node:
+def space_to_depth(x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
     batch, channels, height, width = x.shape
     height, width = height // blocksize, width // blocksize
     blocks = reshaped(x, (batch, channels, height, blocksize, width, blocksize))
-    moved = transpose(blocks, perm=(0, 3, 5, 1, 2, 4))
+    moved = transpose(blocks, perm={"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode])
     return reshaped(moved, (batch, channels * blocksize**2, height, width))

@@ -13,6 +13,7 @@ reads it as one stream. The other operand is read in place. The remaining axes a
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 
 from kilnc import dims, te
@@ -147,7 +148,7 @@ def _fuse_rows(form: _Contraction) -> Loop | None:
         problem = form.problem(run)
         uneven = sum(
             not are_contiguous(outer.axis, inner.axis, [offset])
-            for outer, inner in zip(run, run[1:], strict=False)
+            for outer, inner in itertools.pairwise(run)
             for offset in offsets
         )
         best = min(tiles.register_tiles(problem, draft.target), key=lambda t: cycles(problem, t))
@@ -226,7 +227,7 @@ def _nest_loops(
     form: _Contraction, row: Loop | None, problem: Problem, tile: RegisterTile, packer: Stage | None
 ) -> None:
     draft, unit, sums, result = form.draft, form.unit, form.sums, form.unit.result
-    target, width = draft.target, tile.vectors * draft.target.lanes
+    _target, width = draft.target, tile.vectors * draft.target.lanes
     panel, lanes = draft.split(result, form.column, width, "panel")
     row_tile, row_in_tile = draft.split(result, row, tile.rows, "tile") if row else (None, None)
     tasks: list[Loop] = []

@@ -31,8 +31,10 @@ def sketch_map(draft: Draft, unit: Unit) -> None:
         loops = _merge_contiguous(draft, unit, loops)
     offsets = unit.offsets(draft.nest)
     extents = {loop: unit.extent(draft, loop.axis) for loop in loops}
-    work = te.cost(stage.value) + (
-        te.cost(sums.value) * draft.volume(sums.reduce_axes) if sums else 0
+    work = (
+        1
+        + te.cost(stage.value)
+        + (te.cost(sums.value) * draft.volume(sums.reduce_axes) if sums else 0)
     )
 
     summed = _reduce_loops(draft, sums) if sums else []

@@ -1,0 +1,37 @@
+# Each target sets up what it needs in a local virtual environment.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test export race clean
+
+demo: $(VENV)/.product
+	$(BIN)/kilnc demo
+
+test: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+export: $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/export.py $(ARGS)
+
+race: $(VENV)/.backends
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	$(BIN)/python benchmarks/race.py $(ARGS)
+
+clean:
+	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache .hypothesis
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.product: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@

@@ -1,0 +1,96 @@
+import json
+
+import numpy as np
+import onnx
+import pytest
+from support import Builder, assert_close, reference
+from test_compile import encoder, tokens
+
+from kilnc import cli
+from kilnc.cli.inspect import LEVELS
+from kilnc.report import racing
+
+
+@pytest.fixture
+def kilnc(capsys, tmp_path, monkeypatch):
+    """Runs a command in a folder with `m.onnx` and `in.npz`, and gives what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(racing, "_ROUND_SECONDS", 0.001)
+    (tmp_path / "m.onnx").write_bytes(encoder(layers=1).SerializeToString())
+    np.savez("in.npz", **tokens(2, 6))
+
+    def run(line, status=0):
+        with pytest.raises(SystemExit) as exit_:
+            cli.main(line.split())
+        printed = capsys.readouterr()
+        assert exit_.value.code == status, printed
+        return printed.err if status else printed.out
+
+    return run
+
+
+def test_demo(kilnc):
+    assert "passed" in kilnc("demo")
+
+
+def test_compile_then_run(kilnc, tmp_path):
+    assert json.loads(kilnc("compile m.onnx -o M.KILN --shape input_ids=2X6 --json"))["bytes"] > 0
+    expected = reference(onnx.load("m.onnx"), dict(np.load("in.npz")))
+    for model in ("M.KILN", "m.onnx"):
+        assert "float32[2, 6, 32]" in kilnc(f"run {model} --inputs in.npz -o out.npz")
+        assert_close(*np.load("out.npz").values(), *expected, tolerance=1e-4)
+
+
+def test_bench_reports_latency_error_and_ratio(kilnc):
+    line = "bench m.onnx --shape input_ids=1x9 --vs OnnxRuntime --rounds 1"
+    ours, theirs = json.loads(kilnc(f"{line} --json"))["runtimes"]
+    assert ours["error"] < 1e-4
+    assert theirs["kilnc_speedup"] == pytest.approx(theirs["seconds"] / ours["seconds"])
+    assert "as fast" in kilnc(line)
+    assert "above 1e-20" in kilnc(f"{line} --tolerance 1e-20", status=1)
+
+
+def test_inspect(kilnc):
+    assert "softmax" in kilnc("inspect m.onnx")
+    report = json.loads(kilnc("inspect m.onnx --profile --inputs in.npz --json"))
+    assert all(kernel["seconds"] > 0 and kernel["nodes"] for kernel in report["kernels"])
+    assert "Of roofline" in kilnc("inspect m.onnx --profile")
+
+
+def test_every_level_prints(kilnc):
+    marks = ["= input", "->", "split(", "vector for", "vector for", "define", ".text", "Launch"]
+    for level, mark in zip(LEVELS, marks, strict=True):
+        assert mark in kilnc(f"inspect m.onnx --ir {level} --kernel 0")
+    kilnc("compile m.onnx -o m.kiln")
+    assert kilnc("inspect m.kiln --ir schedule") == kilnc("inspect m.onnx --ir schedule")
+
+
+def test_names_stay_text(kilnc, tmp_path):
+    b = Builder()
+    proto = b.model(b.Relu(b.input('@"x{0}', ("a %b",)), name="[/bold]\x1b[2J{}"))
+    proto.graph.node[0].output[0] = proto.graph.output[0].name = "file"
+    (tmp_path / "odd.onnx").write_bytes(proto.SerializeToString())
+    assert r"[/bold]\x1b[2J{}" in kilnc("inspect odd.onnx")
+    np.savez("odd.npz", **{'@"x{0}': np.float32([-1, 2])})
+    kilnc("run odd.onnx --inputs odd.npz -o out.npz")
+    assert np.load("out.npz")["file"].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("compile absent.onnx -o x.kiln", "does not exist"),
+        ("compile m.onnx -o m.onnx", "would overwrite"),
+        ("compile m.onnx -o nowhere/x.kiln", "Cannot write"),
+        ("compile m.onnx -o x.kiln --shape input_ids=1xx2", "should look like"),
+        ("run m.onnx --inputs m.onnx -o out.npz", "not an .npz"),
+        ("run m.onnx --inputs in.npz -o in.npz", "would overwrite"),
+        ("run absent.kiln --inputs in.npz -o out.npz", "Cannot read absent.kiln"),
+        ("bench m.onnx --vs abacus", "Choose from: onnxruntime"),
+        ("inspect m.onnx --ir bytecode", "Choose from: graph"),
+    ],
+)
+def test_bad_input_exits_with_2_and_writes_nothing(kilnc, tmp_path, line, message):
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert message in kilnc(line, status=2)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before

@@ -1,0 +1,226 @@
+"""What the graph passes make of whole models."""
+
+import numpy as np
+import pytest
+from support import Builder, assert_close, assert_matches_reference, launches, normal, reference
+
+import kilnc
+from kilnc.api.job import Job
+from kilnc.codegen import machine
+
+random = np.random.default_rng(0)
+
+
+def weight(*shape):
+    return normal(random, *shape) / np.float32(
+        np.sqrt(shape[0] if len(shape) == 2 else np.prod(shape[1:]))
+    )
+
+
+def encoder(layers=2, width=32, heads=4, vocabulary=50):
+    """Spelled out as older exporters do, shape arithmetic and all."""
+    b = Builder(opset=11)
+    ids, mask = (b.input(name, ("batch", "length"), np.int64) for name in ("input_ids", "mask"))
+
+    def norm(x):
+        centred = b.Sub(x, b.ReduceMean(x, axes=[-1]))
+        spread = b.Sqrt(b.Add(b.ReduceMean(b.Pow(centred, 2.0), axes=[-1]), 1e-5))
+        return b.Add(b.Mul(b.Div(centred, spread), weight(width)), weight(width))
+
+    def size(x, axis):
+        return b.Unsqueeze(b.Gather(b.Shape(x), axis), axes=[0])
+
+    def reshape(x, *tail):
+        return b.Reshape(x, b.Concat(size(x, 0), size(x, 1), list(tail), axis=0))
+
+    def linear(x, rows=width, columns=width):
+        return b.Add(weight(columns), b.MatMul(x, weight(rows, columns)))
+
+    positions = b.Slice(np.arange(400)[None], [0], size(ids, 1), [1])
+    x = norm(
+        b.Add(
+            b.Gather(weight(vocabulary, width), ids, name="embed"),
+            b.Gather(weight(400, width), positions),
+        )
+    )
+    bias = b.Mul(b.Sub(1.0, b.Cast(b.Unsqueeze(mask, axes=[1, 2]), to=1)), -3.4e38)
+    for _ in range(layers):
+        orders = [0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]
+        q, k, v = (
+            b.Transpose(reshape(linear(x), heads, width // heads), perm=order) for order in orders
+        )
+        shares = b.Softmax(b.Add(b.Div(b.MatMul(q, k), 2.83), bias), axis=3)
+        x = norm(b.Add(linear(reshape(b.Transpose(b.MatMul(shares, v), perm=orders[0]), width)), x))
+        wide = linear(x, columns=2 * width)
+        active = b.Mul(b.Mul(wide, b.Add(b.Erf(b.Div(wide, 1.4142135)), 1.0)), 0.5)
+        x = norm(b.Add(linear(active, rows=2 * width), x))
+    return b.model(x)
+
+
+def tokens(batch, length):
+    mask = np.arange(length) < random.integers(1, length + 1, (batch, 1))
+    return {"input_ids": random.integers(0, 50, (batch, length)), "mask": mask.astype(np.int64)}
+
+
+def test_one_artifact_serves_every_batch_and_length_without_compiling(tmp_path, monkeypatch, level):
+    proto = encoder()
+    kilnc.compile(proto, target=level).save(tmp_path / "encoder.kiln")
+    monkeypatch.delattr(machine, "object_code")
+    model = kilnc.load(tmp_path / "encoder.kiln")
+    for batch in (1, 3, 8):
+        for length in (1, 7, 128, 333):
+            feeds = tokens(batch, length)
+            assert_close(*model.run(feeds).values(), *reference(proto, feeds), tolerance=1e-4)
+
+
+def test_a_transformer_layer_fuses_and_equal_layers_share_kernels():
+    short, long = (kilnc.compile(encoder(layers)) for layers in (2, 5))
+    assert len(short.variant["kernels"]) == len(long.variant["kernels"])
+    kernels = launches(short)
+    assert sum(kernel.count("matmul") == 2 and "softmax" in kernel for kernel in kernels) == 2
+    assert sum(kernel.count("mean") == 2 for kernel in kernels) == 5
+    assert kernels.count(["matmul", "add", "gelu"]) == 2
+
+
+def test_shapes_fixes_a_named_size_in_every_input():
+    model = kilnc.compile(encoder(1), shapes={"input_ids": (2, 9)})
+    assert [spec.shape for spec in model.inputs] == [(2, 9), (2, 9)]
+    assert model.outputs[0].shape == (2, 9, 32)
+
+
+def test_a_deep_model_reuses_its_arena():
+    def arena(layers):
+        program = Job.of(encoder(layers), {"input_ids": (1, 64)}, threads=1).run().program
+        return next(
+            step["values"][0] for step in program.steps if "memory" in step.get("message", "")
+        )
+
+    assert arena(8) == arena(3)
+
+
+def test_batch_norm_folds_and_padding_needs_no_copy():
+    b = Builder()
+    x = b.input("x", (1, 3, "height", "width"))
+    for channels in (3, 16):
+        y = b.Conv(x, weight(16, channels, 3, 3), weight(16), pads=[1] * 4)
+        x = b.Relu(b.BatchNormalization(y, weight(16), weight(16), weight(16), abs(weight(16))))
+    feeds = [{"x": normal(random, 1, 3, *size)} for size in ((9, 14), (1, 1), (30, 5))]
+    kernels = launches(assert_matches_reference(b.model(b.GlobalAveragePool(x)), *feeds))
+    assert not any("mul" in kernel for kernel in kernels)
+    assert kernels.count(["copy"]) == 1, "only the model's input has to be moved into a halo"
+
+
+def test_shared_weights_are_not_folded_into():
+    b = Builder()
+    x, shared = b.input("x", (1, 4, 5, 5)), b.Identity(weight(4, 4, 1, 1))
+    scaled = b.Mul(b.Conv(x, shared), weight(4, 1, 1))
+    assert_matches_reference(
+        b.model(scaled, b.Conv(b.Relu(x), shared)), {"x": normal(random, 1, 4, 5, 5)}
+    )
+
+
+def test_a_concatenation_is_written_by_its_producers():
+    b = Builder()
+    x = b.input("x", ("n", 40))
+    joined = b.Concat(b.MatMul(x, weight(40, 700)), b.Relu(b.MatMul(x, weight(40, 500))), axis=1)
+    model = assert_matches_reference(b.model(b.Softmax(joined)), {"x": normal(random, 3, 40)})
+    assert launches(model) == [["matmul"], ["matmul", "relu"], ["softmax"]]
+
+
+def test_outputs_may_be_inputs_constants_or_one_another():
+    b = Builder()
+    x = b.input("x", ("n", 2))
+    y = b.Relu(x)
+    proto = b.model(b.Identity(x), y, b.Identity(y), b.Neg(weight(100)), b.Shape(x), b.Transpose(y))
+    assert_matches_reference(proto, {"x": normal(random, 5, 2)}, {"x": normal(random, 0, 2)})
+
+
+def test_sizes_with_different_names_broadcast_at_run_time():
+    b = Builder()
+    proto = b.model(b.Add(b.input("a", ("p", None)), b.input("b", ("q", None))))
+    shapes = [((3, 20), (3, 20)), ((1, 20), (4, 1)), ((2, 1), (1, 33)), ((0, 1), (1, 1))]
+    feeds = [{"a": normal(random, *left), "b": normal(random, *right)} for left, right in shapes]
+    model = assert_matches_reference(proto, *feeds)
+    with pytest.raises(kilnc.InputError, match=r"'Add0'.*2 and 3 do not broadcast.*'a' \(2, 5\)"):
+        model.run({"a": normal(random, 2, 5), "b": normal(random, 3, 5)})
+
+
+def test_nonzero_defines_a_size_that_later_kernels_use(tmp_path):
+    b = Builder()
+    x = b.input("x", ("rows", "columns"))
+    where = b.NonZero(b.Greater(x, 0.5))
+    picked = b.GatherND(x, b.Transpose(where))
+    again = b.NonZero(b.Greater(picked, 1.0))
+    proto = b.model(where, b.Softmax(picked), b.ReduceSum(picked), again)
+    feeds = [{"x": normal(random, *shape)} for shape in ((3, 4), (1, 1), (70, 131), (0, 3))]
+    assert_matches_reference(proto, *feeds, {"x": np.zeros((2, 2), np.float32)}).save(
+        tmp_path / "m.kiln"
+    )
+    assert_close(
+        kilnc.load(tmp_path / "m.kiln").run(feeds[2])[where],
+        np.array(np.nonzero(feeds[2]["x"] > 0.5)),
+    )
+
+
+def test_a_range_up_to_a_computed_length(tmp_path):
+    b = Builder()
+    length = b.ReduceSum(b.input("durations", ("n",), np.int64), keepdims=0)
+    steps = b.Cast(b.Range(0, length, 1), to=1)
+    table = b.Expand(b.Unsqueeze(steps, [1]), b.Concat([1], b.Unsqueeze(length, [0]), axis=0))
+    feeds = [{"durations": np.array(values, np.int64)} for values in ([3, 1, 4], [0], [90, 7])]
+    model = assert_matches_reference(b.model(b.MatMul(b.Softmax(table), table)), *feeds)
+    model.save(tmp_path / "range.kiln")
+    with pytest.raises(kilnc.InputError, match="negative"):
+        model.run({"durations": np.array([-4])})
+    with pytest.raises(kilnc.InputError, match="too large"):
+        model.run({"durations": np.array([2**61])})
+    with pytest.raises(kilnc.InputError, match="memory"):
+        model.run({"durations": np.array([2**31 - 1])})
+    assert_matches_reference(b.model(steps), feeds[0])
+
+
+def test_a_fed_shape_specialises_and_cannot_be_saved(tmp_path):
+    b = Builder()
+    proto = b.model(b.Softmax(b.Reshape(b.input("x", (2, 6)), b.input("to", (2,), np.int64))))
+    x = normal(random, 2, 6)
+    model = assert_matches_reference(
+        proto, *({"x": x, "to": np.array(to)} for to in ([3, 4], [-1, 2], [3, 4]))
+    )
+    with pytest.raises(kilnc.InputError, match=r"'to'.*12 elements"):
+        model.run({"x": x, "to": np.array([5, 5])})
+    with pytest.raises(kilnc.KilnError, match="input 'to' decides a shape"):
+        model.save(tmp_path / "never.kiln")
+    assert not list(tmp_path.iterdir())
+
+
+def test_specialisations_are_bounded():
+    b = Builder()
+    model = kilnc.compile(b.model(b.ConstantOfShape(b.input("shape", (1,), np.int64))))
+    for size in range(20):
+        assert next(iter(model.run({"shape": np.array([size])}).values())).shape == (size,)
+    assert len(model._compiled) == 16
+
+
+def test_an_inputs_default_value_can_be_replaced(tmp_path):
+    b = Builder()
+    y = b.MatMul(b.input("x", (2, 3)), weight(3, 4))
+    b.input("w0", (3, 4))
+    feeds = {"x": normal(random, 2, 3), "w0": weight(3, 4)}
+    assert_matches_reference(b.model(y), {"x": feeds["x"]}, feeds).save(tmp_path / "m.kiln")
+    with pytest.raises(kilnc.InputError, match="default value of 'w0' is compiled in"):
+        kilnc.load(tmp_path / "m.kiln").run(feeds)
+
+
+def test_a_chain_deeper_than_pythons_stack():
+    b = Builder()
+    x = b.input("x", (3, 4))
+    for step in range(1200):
+        x = b.Tanh(b.Add(x, x)) if step < 600 else b.Reshape(b.Transpose(x), [3, 4])
+    assert_matches_reference(b.model(x), {"x": normal(random, 3, 4)})
+
+
+def test_placement_names_every_node():
+    b = Builder()
+    proto = b.model(b.Neg(b.Relu(b.input("x", (2,)), name="first")))
+    proto.graph.node[1].name = ""
+    assert kilnc.compile(proto).placement == [kilnc.Region("native", ("first", "Neg1.0"), None)]

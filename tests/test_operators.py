@@ -1,0 +1,216 @@
+"""Every entry of the operator table against ONNX Runtime, with fixed and with symbolic sizes."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from onnx import TensorProto, numpy_helper
+from support import Builder, assert_matches_reference, normal
+
+import kilnc.frontend  # noqa: F401
+from kilnc.frontend.table import TABLE
+
+random = np.random.default_rng(0)
+
+
+class Fed:
+    """An operand that is an input of the model. The others are constants."""
+
+    def __init__(self, array):
+        self.array = np.asarray(array)
+
+
+def floats(*shape):
+    return Fed(normal(random, *shape) * 2)
+
+
+def integers(*shape, low=-9, high=10):
+    return Fed(random.integers(low, high, shape))
+
+
+def case(name, *operands, opset=20, **attributes):
+    return pytest.param(name, operands, opset, attributes, id=name)
+
+
+X, IMAGE, POSITIVE = floats(3, 5, 11), floats(2, 4, 9, 10), Fed(abs(normal(random, 3, 11)) + 0.1)
+EDGES = Fed(
+    np.float32([0, -0.0, 0.5, 1.5, -2.5, 100, -100, 1e4, -1e4, math.nan, math.inf, -math.inf])
+)
+LARGE = Fed(EDGES.array[:-3])
+FLAGS, DIVISORS = Fed(random.random((3, 11)) < 0.5), Fed(np.array([-4, -1, 1, 3, 7]))
+FOUR = [normal(random, 4) for _ in range(3)]
+WINDOW = {"kernel_shape": [3, 2], "strides": [2, 3]}
+
+CASES = [
+    *(
+        case(name, EDGES)
+        for name in [
+            "Abs",
+            "Ceil",
+            "Erf",
+            "Floor",
+            "IsInf",
+            "IsNaN",
+            "Neg",
+            "Relu",
+            "Round",
+            "Tanh",
+        ]
+    ),
+    *(
+        case(name, LARGE)
+        for name in [
+            "Elu",
+            "Exp",
+            "Gelu",
+            "HardSigmoid",
+            "HardSwish",
+            "Mish",
+            "Selu",
+            "Sigmoid",
+            "Softplus",
+        ]
+    ),
+    *(
+        case(name, X)
+        for name in [
+            "Cos",
+            "Sin",
+            "Sign",
+            "Softsign",
+            "LeakyRelu",
+            "ThresholdedRelu",
+            "Identity",
+            "Dropout",
+        ]
+    ),
+    *(case(name, POSITIVE) for name in ("Log", "Sqrt", "Reciprocal")),
+    *(
+        case(name, X, floats(5, 1))
+        for name in ["Add", "Sub", "Mul", "Div", "PRelu", "Less", "Greater"]
+    ),
+    *(
+        case(name, integers(4, 5), DIVISORS)
+        for name in ["Div", "Mod", "Equal", "LessOrEqual", "GreaterOrEqual"]
+    ),
+    *(case(f"Bitwise{name}", integers(4, 5), DIVISORS) for name in ("And", "Or", "Xor")),
+    *(case(name, FLAGS, Fed(FLAGS.array[0])) for name in ("And", "Or", "Xor")),
+    *(case(name, X, floats(11), floats(3, 1, 1)) for name in ("Min", "Max", "Sum", "Mean")),
+    *(case(name, EDGES, Fed(EDGES.array[::-1])) for name in ("Min", "Max")),
+    case("Not", FLAGS),
+    case("BitwiseNot", integers(7)),
+    case("Swish", X, alpha=0.7, opset=24),
+    case("Gelu", X, approximate="tanh"),
+    case("Mod", X, floats(11), fmod=1),
+    case("Pow", X, 3.0),
+    case("Pow", POSITIVE, floats(11)),
+    case("Pow", integers(5), integers(5, low=0, high=6)),
+    case("Where", FLAGS, floats(11), floats(3, 1)),
+    case("Clip", EDGES, None, 1.0),
+    case("Clip", X, 1.0, -1.0),
+    case("Clip", X, min=-0.5, opset=9),
+    *(case("Cast", X, to=to) for to in (TensorProto.INT32, TensorProto.BOOL, TensorProto.FLOAT16)),
+    case("CastLike", integers(9), np.float64(0)),
+    case("Constant", value_ints=[1, 2]),
+    case("ConstantOfShape", [70, 3], value=numpy_helper.from_array(np.int32([7]))),
+    case("Shape", X, start=1),
+    case("Size", X),
+    case("Range", Fed(9), -3, -2),
+    case("Range", 0.5, Fed(np.float32(7)), 0.3),
+    case("Reshape", X, [0, -1]),
+    case("Flatten", IMAGE, axis=-2),
+    case("Squeeze", floats(3, 1, 2), [1]),
+    case("Unsqueeze", X, [-1, 0]),
+    case("Transpose", IMAGE, perm=[2, 0, 3, 1]),
+    case("Expand", floats(3, 1), [2, 1, 6]),
+    case("Tile", X, [2, 1, 3]),
+    case("Concat", X, floats(3, 5, 2), normal(random, 3, 5, 1), axis=-1),
+    case("Split", X, axis=2, num_outputs=3, outputs=3),
+    case("Split", X, [1, 4], axis=1, outputs=2),
+    case("Slice", X, [-1, 1], [-99, 2**63 - 1], [2, 0], [-3, 1]),
+    case("Slice", X, starts=[1, -4], ends=[9, -1], opset=9),
+    *(
+        case("Pad", IMAGE, [0, 0, 2, 1, 0, 1, 0, 3], mode=mode)
+        for mode in ("constant", "edge", "reflect", "wrap")
+    ),
+    case("Pad", X, [-1, 2], 0.5, [1]),
+    *(case("Trilu", X, 1, upper=upper) for upper in (0, 1)),
+    *(case("DepthToSpace", IMAGE, blocksize=2, mode=mode) for mode in ("DCR", "CRD")),
+    case("SpaceToDepth", floats(1, 3, 4, 6), blocksize=2),
+    case("Gather", X, integers(2, 7, low=-5, high=5), axis=1),
+    case("Gather", X, -2, axis=2),
+    case("GatherElements", X, integers(2, 5, 13, low=-11, high=11), axis=2),
+    case("GatherND", X, random.integers(-5, 5, (3, 4, 1)), batch_dims=1),
+    case("CumSum", floats(3, 9000), 1),
+    case("CumSum", integers(150, 3), 0, exclusive=1, reverse=1),
+    case("NonZero", FLAGS),
+    *(
+        case(f"Reduce{name}", X, [0, -1])
+        for name in ["L1", "L2", "LogSumExp", "Max", "Mean", "Min", "Sum", "SumSquare"]
+    ),
+    *(case(f"Reduce{name}", POSITIVE, keepdims=0) for name in ("LogSum", "Prod")),
+    case("ReduceSum", floats(3, 0), [1]),
+    case("ReduceSum", X, noop_with_empty_axes=1),
+    case("ArgMax", integers(6, 30, low=0, high=3), axis=1, select_last_index=1),
+    case("ArgMin", X, keepdims=0),
+    *(
+        case(name, X, axis=1, opset=opset)
+        for name in ("Softmax", "LogSoftmax")
+        for opset in (11, 13)
+    ),
+    *(case(name, IMAGE) for name in ("GlobalAveragePool", "GlobalMaxPool")),
+    case("LayerNormalization", Fed(X.array + 10), normal(random, 5, 11), axis=1, outputs=3),
+    case("RMSNormalization", X, normal(random, 11), opset=23),
+    case("InstanceNormalization", IMAGE, *FOUR[:2]),
+    case("GroupNormalization", IMAGE, *FOUR[:2], num_groups=2, opset=21),
+    case("BatchNormalization", IMAGE, *FOUR, abs(FOUR[0])),
+    case("MatMul", floats(11), floats(3, 11, 2)),
+    case("MatMul", X, floats(11)),
+    case("MatMul", integers(5, 7), integers(7, 9)),
+    case("MatMul", floats(5, 0), floats(0, 9)),
+    case(
+        "Gemm",
+        floats(5, 3),
+        normal(random, 4, 5),
+        floats(3, 1),
+        alpha=0.3,
+        beta=2.0,
+        transA=1,
+        transB=1,
+    ),
+    case("Conv", X, normal(random, 9, 5, 4), auto_pad="SAME_LOWER", strides=[2]),
+    case("Conv", floats(1, 2, 4, 5, 6), normal(random, 3, 2, 2, 3, 2), pads=[1, 0, 1, 0, 1, 1]),
+    case("Conv", IMAGE, floats(8, 1, 3, 3), group=4, kernel_shape=[3, 3]),
+    case("MaxPool", IMAGE, **WINDOW, auto_pad="SAME_UPPER"),
+    case("MaxPool", IMAGE, **WINDOW, pads=[1, 1, 1, 1], ceil_mode=1, dilations=[2, 1]),
+    *(
+        case("AveragePool", IMAGE, **WINDOW, pads=[1, 0, 0, 1], ceil_mode=1, count_include_pad=c)
+        for c in (0, 1)
+    ),
+]
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize(("name", "operands", "opset", "attributes"), CASES)
+def test_operator(name, operands, opset, attributes, symbolic):
+    b, feeds, arguments = Builder(opset), {}, []
+    for number, operand in enumerate(operands):
+        if isinstance(operand, Fed):
+            shape = [f"n{size}" if symbolic and size > 1 else size for size in operand.array.shape]
+            feeds[f"x{number}"] = operand.array
+            operand = b.input(f"x{number}", shape, operand.array.dtype)
+        arguments.append(operand)
+    outputs = np.atleast_1d(getattr(b, name)(*arguments, **attributes)).tolist()
+    assert_matches_reference(b.model(*outputs), feeds)
+
+
+def test_every_operator_has_a_case():
+    assert {one.values[0] for one in CASES} == set(TABLE)
+
+
+def test_the_manual_lists_the_operators():
+    page = (Path(__file__).parent.parent / "docs/operators.md").read_text()
+    listed = page.partition("## Supported")[2].partition("\n## ")[0]
+    assert set(re.findall(r"`(\w+)`", listed)) == set(TABLE)
