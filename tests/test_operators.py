@@ -43,49 +43,15 @@ FLAGS, DIVISORS = Fed(random.random((3, 11)) < 0.5), Fed(np.array([-4, -1, 1, 3,
 FOUR = [normal(random, 4) for _ in range(3)]
 WINDOW = {"kernel_shape": [3, 2], "strides": [2, 3]}
 
+
+def each(names, *operands):
+    return [case(name, *operands) for name in names.split()]
+
+
 CASES = [
-    *(
-        case(name, EDGES)
-        for name in [
-            "Abs",
-            "Ceil",
-            "Erf",
-            "Floor",
-            "IsInf",
-            "IsNaN",
-            "Neg",
-            "Relu",
-            "Round",
-            "Tanh",
-        ]
-    ),
-    *(
-        case(name, LARGE)
-        for name in [
-            "Elu",
-            "Exp",
-            "Gelu",
-            "HardSigmoid",
-            "HardSwish",
-            "Mish",
-            "Selu",
-            "Sigmoid",
-            "Softplus",
-        ]
-    ),
-    *(
-        case(name, X)
-        for name in [
-            "Cos",
-            "Sin",
-            "Sign",
-            "Softsign",
-            "LeakyRelu",
-            "ThresholdedRelu",
-            "Identity",
-            "Dropout",
-        ]
-    ),
+    *each("Abs Ceil Erf Floor IsInf IsNaN Neg Relu Round Tanh", EDGES),
+    *each("Elu Exp Gelu HardSigmoid HardSwish Mish Selu Sigmoid Softplus", LARGE),
+    *each("Cos Sin Sign Softsign LeakyRelu ThresholdedRelu Identity Dropout", X),
     *(case(name, POSITIVE) for name in ("Log", "Sqrt", "Reciprocal")),
     *(
         case(name, X, floats(5, 1))

@@ -98,7 +98,8 @@ def test_workers_go_to_sleep(saved):
         import kilnc, numpy, pathlib, sys, threading, time
         ids = numpy.ones((4, 100), numpy.int64)
         kilnc.load(sys.argv[1]).run({"input_ids": ids, "mask": ids})
-        tasks = [t for t in pathlib.Path("/proc/self/task").iterdir() if int(t.name) != threading.get_native_id()]
+        tasks = set(pathlib.Path("/proc/self/task").iterdir())
+        tasks.remove(pathlib.Path(f"/proc/self/task/{threading.get_native_id()}"))
         for _ in range(600):
             if all((task / "stat").read_text().split()[2] == "S" for task in tasks):
                 print("asleep")
@@ -148,9 +149,10 @@ def test_loading_imports_neither_onnx_nor_the_compiler_and_maps_the_weights(save
         import kilnc, sys
         model = kilnc.load(sys.argv[1])
         assert sys.argv[1] in open("/proc/self/maps").read()
-        print(*sorted({name.split(".")[1] for name in sys.modules if name.startswith("kilnc.")}), "onnx" in sys.modules)
+        packages = {name.split(".")[1] for name in sys.modules if name.startswith("kilnc.")}
+        print(*sorted(packages), "onnx" in sys.modules)
     """
-    assert python(code, saved) == "dims dtypes errors runtime target False"
+    assert python(code, saved) == "dims dtypes errors runtime target version False"
 
 
 def test_any_altered_or_missing_byte_is_refused(saved, tmp_path):
@@ -233,7 +235,11 @@ def test_the_cache_spares_llvm_and_survives_damage(proto, tmp_path, monkeypatch)
 
 def test_compiling_is_deterministic_across_processes(proto, tmp_path):
     (tmp_path / "m.onnx").write_bytes(proto.SerializeToString())
-    code = "import kilnc, os, sys; os.environ['KILNC_CACHE_DIR'] = sys.argv[2] + '.cache'; kilnc.compile(sys.argv[1]).save(sys.argv[2])"
+    code = """if True:
+        import kilnc, os, sys
+        os.environ["KILNC_CACHE_DIR"] = sys.argv[2] + ".cache"
+        kilnc.compile(sys.argv[1]).save(sys.argv[2])
+    """
     for name in "ab":
         python(code, tmp_path / "m.onnx", tmp_path / name)
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()

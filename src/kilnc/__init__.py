@@ -16,12 +16,11 @@ from kilnc.errors import (
     ModelError,
     UnsupportedError,
 )
+from kilnc.version import __version__
 
 if TYPE_CHECKING:
     from kilnc.api import compile
     from kilnc.runtime import Model, Region, TensorSpec, load
-
-__version__ = "0.1.0"
 
 __all__ = [
     "ArtifactError",
@@ -33,6 +32,7 @@ __all__ = [
     "Region",
     "TensorSpec",
     "UnsupportedError",
+    "__version__",
     "compile",
     "load",
 ]

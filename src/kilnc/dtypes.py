@@ -45,7 +45,8 @@ class DType:
             return np.dtype(self.name)
         import ml_dtypes  # Most models never need it, and loading one should be quick.
 
-        return np.dtype(getattr(ml_dtypes, self.name))
+        extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self.name))
+        return extended
 
     @property
     def lowest(self) -> Number:

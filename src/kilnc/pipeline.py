@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import kilnc
 from kilnc import dims
 from kilnc.codegen import machine
 from kilnc.codegen.driver import emit_driver
@@ -22,6 +21,7 @@ from kilnc.runtime import abi
 from kilnc.runtime.artifact import Artifact
 from kilnc.runtime.manifest import TensorEntry, VariantEntry
 from kilnc.target import Target
+from kilnc.version import __version__
 
 Progress = Callable[
     [str, int, int], None
@@ -69,7 +69,7 @@ def compile_graph(
     code = [runtime_code(target.architecture), driver, *(k.code for k in program.kernels.values())]
     artifact = Artifact(
         {
-            "producer": f"kilnc {kilnc.__version__}",
+            "producer": f"kilnc {__version__}",
             "inputs": [_describe(node.name, node) for node in graph.inputs],
             "outputs": [_describe(name, node) for name, node in graph.outputs.items()],
             "folded_inputs": list(folded_inputs),
@@ -81,7 +81,7 @@ def compile_graph(
                 }
             ],
         },
-        [*map(memoryview, code), weights],
+        [*(memoryview(part) for part in code), weights],
     )
     return Compilation(graph, calls, program, artifact)
 

@@ -94,8 +94,7 @@ def demo(threads: options.ThreadsOption = None, json: options.JsonOption = False
     else:
         print(f"Compiled a transformer layer for any sequence length in {compile_seconds:.1f} s.")
         print(f"Relative error against NumPy: {error:.1e} ({'passed' if passed else 'FAILED'}).")
-        print(
-            f"{_LENGTH} tokens take {milliseconds(seconds)} ms on {model.threads} threads: {rate:.0f} GFLOP/s."
-        )
+        speed = f"{milliseconds(seconds)} ms on {model.threads} threads: {rate:.0f} GFLOP/s"
+        print(f"{_LENGTH} tokens take {speed}.")
     if not passed:
         raise typer.Exit(1)

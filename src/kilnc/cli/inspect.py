@@ -162,6 +162,5 @@ def _print_report(report: dict[str, Any], profiled: bool) -> None:
     if profiled:
         operations, moved = (rate / 1e9 for rate in report["roofline"].values())
         total = milliseconds(sum(kernel["seconds"] for kernel in kernels))
-        print(
-            f"\n{total} ms on {report['threads']} threads. Roofline: {operations:.0f} GFLOP/s, {moved:.0f} GB/s."
-        )
+        print(f"\n{total} ms on {report['threads']} threads.")
+        print(f"The roofline is {operations:.0f} GFLOP/s and {moved:.0f} GB/s.")

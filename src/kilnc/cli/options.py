@@ -46,7 +46,7 @@ def parse_shapes(given: list[str] | None) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
     for text in given or ():
         name, _, sizes = (part.strip() for part in text.rpartition("="))
-        if not name or not re.fullmatch(r"(\d{1,18}(\s*[xX×,]\s*\d{1,18})*)?", sizes):
+        if not name or not re.fullmatch(r"(\d{1,18}(\s*[xX\u00d7,]\s*\d{1,18})*)?", sizes):
             raise KilnError(f"--shape {text!r} should look like input_ids=1x128.")
         shape = tuple(map(int, re.findall(r"\d+", sizes)))
         if shapes.setdefault(name, shape) != shape:

@@ -45,15 +45,17 @@ def _prepare(module: Module, target: Target, optimize: bool) -> tuple[Any, Any]:
         # Loops arrive tiled, unrolled and vectorised, with their indices hoisted, so little is
         # left to do. A pass manager must not be run twice.
         options = llvm.create_pipeline_tuning_options(2)
-        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
-        with options, llvm.create_pass_builder(machine, options) as pass_builder:
-            with llvm.create_new_module_pass_manager() as passes:
-                passes.add_sroa_pass()
-                passes.add_simplify_cfg_pass()
-                passes.add_new_gvn_pass()
-                passes.add_instruction_combine_pass()
-                passes.add_simplify_cfg_pass()
-                passes.run(parsed, pass_builder)
+        with (
+            options,
+            llvm.create_pass_builder(machine, options) as pass_builder,
+            llvm.create_new_module_pass_manager() as passes,
+        ):
+            passes.add_sroa_pass()
+            passes.add_simplify_cfg_pass()
+            passes.add_new_gvn_pass()
+            passes.add_instruction_combine_pass()
+            passes.add_simplify_cfg_pass()
+            passes.run(parsed, pass_builder)
     return machine, parsed
 
 

@@ -159,16 +159,18 @@ def _worker(builder: Builder, target: Target) -> None:
 
     with builder.forever():
         builder.store(0, woken)
-        with _spinning(builder, target, lambda: has_work() | (builder.load(woken) > 0)) as waited:
-            with builder.when(waited > _SPIN_NANOSECONDS):
-                # Announce, then look again. The caller publishes, then looks: one sees the other.
-                builder.call("@pthread_mutex_lock", "i32", [mutex])
-                builder.store(1, asleep, "seq_cst")
-                with builder.when(~has_work()):
-                    builder.call("@pthread_cond_wait", "i32", [condition, mutex])
-                builder.store(0, asleep, "seq_cst")
-                builder.call("@pthread_mutex_unlock", "i32", [mutex])
-                builder.store(1, woken)
+        with (
+            _spinning(builder, target, lambda: has_work() | (builder.load(woken) > 0)) as waited,
+            builder.when(waited > _SPIN_NANOSECONDS),
+        ):
+            # Announce, then look again. The caller publishes, then looks: one sees the other.
+            builder.call("@pthread_mutex_lock", "i32", [mutex])
+            builder.store(1, asleep, "seq_cst")
+            with builder.when(~has_work()):
+                builder.call("@pthread_cond_wait", "i32", [condition, mutex])
+            builder.store(0, asleep, "seq_cst")
+            builder.call("@pthread_mutex_unlock", "i32", [mutex])
+            builder.store(1, woken)
         builder.call("@drain", "void", [me])
 
 

@@ -155,8 +155,8 @@ def floordiv(value: Dim, divisor: Dim) -> Dim:
         case Mod(inner, period) if offset == 0 and (count := divide_exactly(period, divisor)):
             return whole + mod(floordiv(inner, divisor), count)  # i % 32 // 8  ->  i // 8 % 4
     quotient = FloorDiv(rest, divisor)
-    low, high = quotient.limits
-    return whole + (int(low) if low == high else quotient.dim)
+    least, most = quotient.limits
+    return whole + (int(least) if least == most else quotient.dim)
 
 
 @lru_cache(maxsize=1 << 14)

@@ -32,7 +32,7 @@ def node_name(node: onnx.NodeProto) -> str:
 
 
 def optional_inputs(proto: onnx.ModelProto) -> list[str]:
-    """Inputs that have a default value. Before IR version 4, every weight was listed as an input."""
+    """Inputs with a default value. Before IR version 4, every weight was listed as an input."""
     stored = {tensor.name for tensor in proto.graph.initializer}
     return [
         info.name for info in proto.graph.input if info.name in stored and proto.ir_version >= 4

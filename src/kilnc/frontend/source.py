@@ -116,7 +116,8 @@ def read_source(source: ModelSource) -> Source:
         return Source(_parse(bytes(source), "The model"), "The model")
     if not isinstance(source, str | os.PathLike):
         raise ModelError(
-            f"Expected a path, an {_HUB} address, bytes or a ModelProto, not {type(source).__name__}."
+            f"Expected a path, an {_HUB} address, bytes or a ModelProto, "
+            f"not {type(source).__name__}."
         )
     label = os.fspath(source)
     remote = label.lower().startswith(_HUB)

@@ -97,7 +97,7 @@ def scale_after_product(node: Operation, graph: Graph) -> Node | None:
 
 
 def multiply_instead_of_dividing(node: Operation, graph: Graph) -> Node | None:
-    """(a @ b) / s  ->  (a @ b) * (1 / s). A sum that may be reassociated has no last bit to keep."""
+    """(a @ b) / s  ->  (a @ b) * (1 / s). A reassociated sum has no last bit to keep."""
     parts = scalar_factor(node) if node.is_a(ops.divide) and node.dtype.bits >= 32 else None
     if parts is None or not parts[0].is_a(ops.matmul) or not _is_moderate(parts[1]):
         return None

@@ -59,14 +59,20 @@ class KernelLibrary:
             # A weight's view is applied at compile time, unless that would repeat its elements.
             return root.is_constant or not node.is_constant or not all(node.instance.reads_once)
 
-        nodes = list(topological([root], lambda node: node.inputs if is_inside(node) else ()))
+        nodes: list[Node] = list(
+            topological([root], lambda node: node.inputs if is_inside(node) else ())
+        )
         reads = tuple(node for node in nodes if not is_inside(node))
         layouts = {node: placement.layout(node) for node in (*reads, root)}
         weights = [node for node in reads if node.is_constant and not root.is_constant]
         number = {node: at for at, node in enumerate(nodes)}
         signature = tuple(
-            (node.shape, node.dtype, layouts.get(node), node in weights)
-            + (() if node in reads else _recipe(node, number))
+            (
+                node.shape,
+                node.dtype,
+                layouts.get(node),
+                node in weights if node in reads else _recipe(node, number),
+            )
             for node in nodes
         )
         if signature not in self.kernels:

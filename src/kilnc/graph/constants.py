@@ -78,7 +78,7 @@ def _empty(node: Node) -> Array:
 def pack_weights(
     wanted: Iterable[tuple[Node, Layout]], evaluator: Evaluator
 ) -> tuple[memoryview, dict[tuple[Node, Layout], int]]:
-    """One block of memory with each constant in each layout, in the order of use; and the offsets."""
+    """One block with each constant in each layout, in the order of use; and their offsets."""
     offsets: dict[tuple[Node, Layout], int] = {}
     total = 0
     for node, layout in dict.fromkeys(wanted):

@@ -86,8 +86,10 @@ def _evaluate(node: Operation) -> list[te.Expr]:
         extents = tuple(axis.extent for axis in body.axes)
         if _count(extents) > SMALL:
             raise _Unknown
-        places = (dict(zip(body.axes, place, strict=True)) for place in _places(extents))
-        terms = (te.replace_loads(te.substitute(body.body, {**place}), element) for place in places)
+        places: list[dict[dims.Atom, dims.Dim]] = [
+            dict(zip(body.axes, place, strict=True)) for place in _places(extents)
+        ]
+        terms = (te.replace_loads(te.substitute(body.body, place), element) for place in places)
         start: te.Expr = te.const(identity(body.operation, body.dtype), body.dtype)
         return reduce(lambda a, b: te.apply(body.operation, a, b), terms, start)
 

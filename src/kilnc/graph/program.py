@@ -129,7 +129,7 @@ class _Sequencer:
         needs = dict.fromkeys(
             call.kernel.needs.scratch_bytes(THREADS) for call in self.calls[start:end]
         )
-        if (scratch := reduce(dims.maximum, needs, 0)) != 0:
+        if (scratch := reduce(dims.maximum, [0, *needs])) != 0:
             lifetimes = [*lifetimes, Lifetime(_SCRATCH, scratch, start, end)]
         if lifetimes:
             offsets, size = plan_block(lifetimes)

@@ -42,13 +42,9 @@ def _sweep(graph: Graph, rules: Sequence[Rule]) -> Graph:
             continue
         assert isinstance(node, Operation)
         assert (replacement.shape, replacement.dtype) == (node.shape, node.dtype)
-        made = topological([replacement], lambda part: () if part in new else part.inputs)
-        kept: set[Node] = set()
-        fresh = []
-        for part in made:
-            (kept.add if part in new else fresh.append)(part)
-        origins = _origins_between(node, kept)
-        for part in fresh:
+        made = list(topological([replacement], lambda part: () if part in new else part.inputs))
+        origins = _origins_between(node, {part for part in made if part in new})
+        for part in [part for part in made if part not in new]:
             if isinstance(part, Operation):
                 part.origins = part.origins or origins
             new[part] = adopt(part)

@@ -45,7 +45,7 @@ class LoadedKernel:
         workspace.call[abi.Call.SCRATCH] = -(-address_of(scratch) // abi.ALIGNMENT) * abi.ALIGNMENT
         values = [*map(address_of, arrays), *(known[size.name] for size in kernel.definition.sizes)]
         arguments = words(len(values))
-        arguments[:] = values
+        arguments[:] = [*values]
         self._function(workspace.address, ctypes.addressof(arguments))
         if fault := workspace.take_fault():
             raise InputError(
@@ -71,7 +71,8 @@ class LoadedKernel:
                 fits and array.flags.c_contiguous and (array.flags.writeable or tensor.body is None)
             ):
                 raise InputError(
-                    f"Argument {tensor.name!r} must be {elements} contiguous elements of {tensor.dtype}."
+                    f"Argument {tensor.name!r} must be {elements} contiguous "
+                    f"elements of {tensor.dtype}."
                 )
         return known
 

@@ -55,7 +55,7 @@ def time_calls(call: Callable[[], object]) -> float:
 
 
 def relative_error(outputs: Sequence[Array], references: Sequence[Array]) -> float:
-    """The largest of |ours - reference| / |reference|. NaN and infinity must be in the same places."""
+    """The largest |ours - reference| / |reference|. NaN and infinity must match in place."""
     worst = 0.0
     for output, reference in zip(outputs, references, strict=True):
         ours, theirs = (np.asarray(array, np.float64) for array in (output, reference))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import difflib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,7 +107,8 @@ def bind_sizes(inputs: Sequence[TensorSpec], shapes: Sequence[Sequence[int]]) ->
     return sizes
 
 
-_view, _addressof = ctypes.c_char.from_buffer, ctypes.addressof
+_view: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
+_addressof = ctypes.addressof
 
 
 def address_of(array: Array) -> int:

@@ -66,7 +66,7 @@ class Model(ABC):
 class _Signature:
     """What follows from one set of input shapes."""
 
-    sizes: list[int]
+    sizes: list[Any]
     output_shapes: list[tuple[int, ...] | None]  # None until a kernel has defined it.
 
 

@@ -32,7 +32,7 @@ class Step:
 
     @staticmethod
     def from_json(encoded: dict[str, Any]) -> Step:
-        fields = {
+        fields: dict[str, Any] = {
             key: tuple(value) if isinstance(value, list) else value
             for key, value in encoded.items()
         }

@@ -1,7 +1,7 @@
 """The scalar operations, and what each means on known numbers.
 
 Constant folding uses these meanings, and generated code agrees with them. Integer arithmetic
-wraps, integer division truncates and gives zero for a zero divisor, and `min` and `max` pass NaN on.
+wraps, integer division truncates and gives zero for a zero divisor, and `min` and `max` keep NaN.
 """
 
 from __future__ import annotations

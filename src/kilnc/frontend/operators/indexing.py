@@ -37,7 +37,8 @@ def gather_nd(data: Node, indices: Node, *, batch_dims: int = 0) -> Node:
 def cumulative_sum(
     x: Node, along: Node, *, context: Context, exclusive: int = 0, reverse: int = 0
 ) -> Node:
-    axis = axis_of(*context.integers(along), x.rank)
+    (given,) = context.integers(along)
+    axis = axis_of(given, x.rank)
 
     def facing(y: Node) -> Node:
         length = y.shape[axis]

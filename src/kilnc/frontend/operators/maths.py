@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import reduce
 
-import ml_dtypes
+import numpy as np
 
 from kilnc import ops
 from kilnc.errors import UnsupportedError
@@ -117,7 +117,7 @@ def is_inf(x: Node, *, detect_negative: int = 1, detect_positive: int = 1) -> No
 def clip(x: Node, low: Node | None = None, high: Node | None = None) -> Node:
     """A missing bound is the type's largest finite number, so infinities are clipped too."""
     if x.dtype.is_float:
-        largest = float(ml_dtypes.finfo(x.dtype.numpy).max)
+        largest = float(np.nextafter(*np.array([np.inf, 0], x.dtype.numpy)))
         low, high = low or constant(-largest, x.dtype), high or constant(largest, x.dtype)
     for bound, function in ((low, ops.maximum), (high, ops.minimum)):
         if bound is not None:

@@ -11,6 +11,7 @@ from kilnc.dims import Condition, Dim, Variable
 from kilnc.schedule import steps
 from kilnc.schedule.definition import Definition
 from kilnc.schedule.nest import Loop, Nest, Stage
+from kilnc.schedule.steps import Step
 from kilnc.target import Target
 
 Option = TypeVar("Option")
@@ -39,7 +40,7 @@ class Draft:
     choose: Chooser
     assumed: Mapping[str, int] = field(default_factory=dict)  # In place of typical sizes.
     panels: dict[str, int] = field(default_factory=dict)  # Widths that constants are packed in.
-    steps: list[steps.Step] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
     special_cases: list[SpecialCase] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -52,7 +53,7 @@ class Draft:
     def volume(self, axes: Iterable[Variable]) -> int:
         return self.estimate(dims.product(axis.extent for axis in axes))
 
-    def do(self, step: steps.Step) -> None:
+    def do(self, step: Step) -> None:
         step.apply(self.nest)
         self.steps.append(step)
 
