@@ -50,6 +50,7 @@ class KernelLibrary:
 
     def _call(self, group: Group, stored: set[Node], placement: Placement) -> Call:
         root = group.root
+        roots: list[Node] = [root]
 
         def is_inside(node: Node) -> bool:
             if node in group.members or _is_immediate(node):
@@ -59,9 +60,7 @@ class KernelLibrary:
             # A weight's view is applied at compile time, unless that would repeat its elements.
             return root.is_constant or not node.is_constant or not all(node.instance.reads_once)
 
-        nodes: list[Node] = list(
-            topological([root], lambda node: node.inputs if is_inside(node) else ())
-        )
+        nodes = list(topological(roots, lambda node: node.inputs if is_inside(node) else ()))
         reads = tuple(node for node in nodes if not is_inside(node))
         layouts = {node: placement.layout(node) for node in (*reads, root)}
         weights = [node for node in reads if node.is_constant and not root.is_constant]

@@ -40,7 +40,7 @@ class Schedule:
         return Schedule((Variant(steps),))
 
     def layouts(self, definition: Definition) -> dict[str, Layout]:
-        """How the kernel expects its arguments, with the constants as the schedule lays them out."""
+        """How the kernel expects its arguments, once the schedule has laid out constants."""
         found = []
         for variant in self.variants:
             steps = (step for step in variant.steps if isinstance(step, StoreAs))
