@@ -12,9 +12,11 @@ from kilnc.codegen.driver import emit_driver
 from kilnc.graph import Graph, Node, algebra
 from kilnc.graph.calls import Call, KernelLibrary
 from kilnc.graph.constants import Evaluator, pack_weights
+from kilnc.graph.convolutions import winograd_rule
 from kilnc.graph.fusion import fuse
 from kilnc.graph.layouts import choose_layouts
 from kilnc.graph.program import Program, sequence
+from kilnc.graph.pruning import prune_rows
 from kilnc.graph.rewriting import rewrite
 from kilnc.kernels import runtime_code
 from kilnc.runtime import abi
@@ -47,6 +49,9 @@ def compile_graph(
     progress: Progress = lambda *_: None,
 ) -> Compilation:
     graph = rewrite(graph, algebra.RULES)
+    graph = prune_rows(graph)
+    # After the rules above, which fold batch norms into weights that are still 3 x 3.
+    graph = rewrite(graph, [winograd_rule(target)])
     # Layouts come before fusion, which must know along which axes a kernel's rows lie.
     graph, placement = choose_layouts(graph)
     calls = KernelLibrary(target).calls(fuse(graph, placement), placement)

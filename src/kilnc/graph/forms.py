@@ -18,6 +18,7 @@ AxisMap = tuple[int | None, ...]  # For each axis of a tensor, the axis of a res
 class Form(Enum):
     VIEW = auto()  # Only a map of indices, so that readers apply it themselves.
     MAP = auto()
+    TRANSFORM = auto()  # Maps in several stages, which share work within small tiles.
     CONTRACTION = auto()
     REDUCTION = auto()
     STAGES = auto()  # Reductions whose results later stages use: softmax, say.
@@ -56,10 +57,12 @@ class Instance:
     @cached_property
     def form(self) -> Form:
         reductions = [stage for stage in self.stages if isinstance(stage.body, te.Reduce)]
+        if not reductions and len(self.stages) > 1:
+            return Form.TRANSFORM
         if not reductions:
             body = self.output.body
             assert body is not None
-            moves = len(self.stages) == 1 and (isinstance(body, te.Load) or not body.loads)
+            moves = isinstance(body, te.Load) or not body.loads
             return Form.VIEW if moves and not self.lookups else Form.MAP
         if len(reductions) > 1 or reductions[0].shape != self.output.shape:
             return Form.STAGES

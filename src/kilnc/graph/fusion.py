@@ -93,7 +93,9 @@ def _through(node: Operation, number: int, reach: _Reach, assembled: bool) -> _R
     sealed = reach.sealed or assembled
     if node.form is Form.CONTRACTION:
         sealed = not (group.attends and number == 0 and _follows_stages(node))
-    elif node.form is Form.REDUCTION and not instance.reads_once[number]:
+    elif node.form is Form.TRANSFORM or (
+        node.form is Form.REDUCTION and not instance.reads_once[number]
+    ):
         sealed = True
     once = reach.once and instance.reads_once[number]
     return _Reach(group, axes, once, reach.aligned and (elementwise or regroups_rows), sealed)
@@ -124,10 +126,11 @@ def _absorb(node: Operation, reach: _Reach, graph: Graph, placement: Placement) 
         return False
     if node.form is Form.MAP:
         return (reach.once and group.rows is None) or _share_rows(reach, reach.axes, placement)
-    if node.form is Form.CONTRACTION and group.rows is not None:
-        weightless = not any(source.is_constant for source in node.inputs)
+    anchors = node.form in (Form.CONTRACTION, Form.TRANSFORM)
+    if anchors and group.rows is not None:
+        weightless = node.is_a(ops.matmul) and not any(source.is_constant for source in node.inputs)
         return group.attends and weightless and _share_rows(reach, reach.axes, placement)
-    if node.form is not Form.CONTRACTION:
+    if not anchors:
         kept = node.instance.axis_maps[0]
         axes = tuple(reach.axes[axis] for axis in kept if axis is not None)
         stands_alone = node.form is Form.REDUCTION and reach.aligned and group.rows is None

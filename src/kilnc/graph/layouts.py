@@ -67,7 +67,9 @@ def choose_layouts(graph: Graph) -> tuple[Graph, Placement]:
         if not isinstance(old, Operation) or old.is_constant:
             continue
         inputs = [new[source] for source in old.inputs]
-        if _wants_channels_last(old) and not lies_in(inputs[0], order := _channels_last(old.rank)):
+        if _wants_channels_last(old) and not lies_in(
+            inputs[0], order := _channels_last(inputs[0].rank)
+        ):
             inputs[0] = converted.setdefault(inputs[0], copy(inputs[0], order, old.origins))
         order = _order(old, inputs, graph, placement)
         starts = _window_starts(old, graph)
@@ -116,7 +118,7 @@ def _channels_last(rank: int) -> Order:
 
 def _wants_channels_last(node: Operation) -> bool:
     if not node.is_a(ops.convolve) or node.inputs[0].is_constant:
-        return False
+        return node.is_a(ops.winograd_image)
     return node["groups"] > 1 or dims.typical(node.inputs[0].shape[1]) >= _FEW_CHANNELS
 
 
@@ -127,7 +129,9 @@ def _order(node: Operation, inputs: list[Node], graph: Graph, placement: Placeme
     if node.form is Form.VIEW:
         return _view_order(node, placement.order(inputs[0])) if inputs else plain
     feeds_convolution = any(_wants_channels_last(r) and r.inputs[0] is node for r in readers)
-    if node.is_a(ops.convolve) or (feeds_convolution and node.form is not Form.CONTRACTION):
+    if node.is_a(ops.convolve, ops.winograd_result) or (
+        feeds_convolution and node.form is not Form.CONTRACTION
+    ):
         return _channels_last(node.rank)
     order = plain
     if node.form is not Form.CONTRACTION:

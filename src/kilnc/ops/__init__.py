@@ -72,8 +72,13 @@ from kilnc.ops.shapes import (
     triangle,
 )
 from kilnc.ops.windows import Window, average_pool, max_pool
+from kilnc.ops.winograd import TILE_SIZES, winograd_image, winograd_result, winograd_weights
 
 __all__ = [
+    "TILE_SIZES",
+    "winograd_image",
+    "winograd_result",
+    "winograd_weights",
     "ELEMENTWISE",
     "Operator",
     "Window",

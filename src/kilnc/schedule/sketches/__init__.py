@@ -5,6 +5,7 @@ from __future__ import annotations
 from kilnc.schedule.sketches.contraction import sketch_unit
 from kilnc.schedule.sketches.draft import Chooser, Draft
 from kilnc.schedule.sketches.shared_tile import sketch_shared_tile
+from kilnc.schedule.sketches.transforms import sketch_transform
 from kilnc.schedule.sketches.units import form_units, inline_stages
 
 __all__ = ["Chooser", "Draft", "sketch"]
@@ -13,6 +14,6 @@ __all__ = ["Chooser", "Draft", "sketch"]
 def sketch(draft: Draft) -> None:
     inline_stages(draft)
     units = form_units(draft)
-    if not sketch_shared_tile(draft, units):
+    if not (sketch_transform(draft, units) or sketch_shared_tile(draft, units)):
         for unit in units:
             sketch_unit(draft, unit)

@@ -38,9 +38,9 @@ def sketch_shared_tile(draft: Draft, units: list[Unit]) -> bool:
     shared = [loop for loop in loops[:-1] if all(loop.axis in axes for axes in same.values())]
     if not shared:
         return False
-    has_products = any(operands(stage) for stage in nest.stages)
     shared.sort(key=lambda loop: not _in_every_operand(nest, same, loop.axis))
     *batch, row = shared
+    has_products = not _in_every_operand(nest, same, row.axis)
     work = sum(te.cost(s.value) * draft.volume(s.axes + s.reduce_axes) for s in nest.stages)
     block = _block_rows(draft, units, shared, has_products)
     chunk = _chunk_rows(draft, shared, block, work, has_products)

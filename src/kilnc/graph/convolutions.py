@@ -1,0 +1,64 @@
+"""Choosing between a direct convolution and Winograd's, which trades products for larger weights."""
+
+from __future__ import annotations
+
+import math
+
+from kilnc import dims, dtypes, ops
+from kilnc.graph.folding import apply
+from kilnc.graph.nodes import Graph, Node, Operation, constant
+from kilnc.graph.rewriting import Rule
+from kilnc.target import Target
+
+_WEIGHT_BYTES_PER_CYCLE = 4  # For one core. A whole model's weights fit in no cache.
+_TRANSFORM_CYCLES = 5  # For each vector at each point, in or out, with its trip through the cache.
+_LEAST_GAIN = 1.15  # Below this, the direct form's accuracy and smaller weights are worth more.
+
+
+def winograd_rule(target: Target) -> Rule:
+    def use_winograd(node: Operation, graph: Graph) -> Node | None:
+        if not _is_eligible(node) or node in graph.results:
+            return None
+        size = min(ops.TILE_SIZES, key=lambda size: _cycles(node, size, target))
+        pays = _cycles(node, size, target) * _LEAST_GAIN < _cycles(node, None, target)
+        return _by_winograd(node, size) if pays else None
+
+    return use_winograd
+
+
+def _is_eligible(node: Operation) -> bool:
+    if not node.is_a(ops.convolve) or node.dtype is not dtypes.float32 or node.is_constant:
+        return False
+    weights = node.inputs[1]
+    plain = (node["strides"], node["dilations"], node["groups"]) == ((1, 1), (1, 1), 1)
+    return plain and weights.is_constant and weights.shape[2:] == (3, 3)
+
+
+def _cycles(node: Operation, size: int | None, target: Target) -> float:
+    """With tiles of `size`, or directly."""
+    batch, filters, height, width = map(dims.typical, node.shape)
+    channels = dims.typical(node.inputs[1].shape[1])
+    points = 9 if size is None else (size + 2) ** 2
+    tiles = batch * math.ceil(height / (size or 1)) * math.ceil(width / (size or 1))
+    vectors_in, vectors_out = (math.ceil(count / target.lanes) for count in (channels, filters))
+    arithmetic = points * tiles * channels * vectors_out / (2 if target.fused_multiply_add else 1)
+    streaming = points * channels * filters * 4 / _WEIGHT_BYTES_PER_CYCLE
+    transforms = points * tiles * (vectors_in + vectors_out) * _TRANSFORM_CYCLES * target.lanes / 8
+    return max(arithmetic, streaming) + (transforms if size else 0)
+
+
+def _by_winograd(node: Operation, size: int) -> Node:
+    x, weights = node.inputs
+    before: dims.Shape = (0, 0, 0, 0)
+    after = (0, 0, *(-extent % size for extent in node.shape[2:]))
+    if isinstance(x, Operation) and x.is_a(ops.pad) and x.inputs[1].scalar == 0:
+        before, after = x["before"], tuple(map(dims.total, zip(x["after"], after, strict=True)))
+        x = x.inputs[0]
+    if any(margin != 0 for margin in before + after):
+        x = apply(ops.pad, x, constant(0, x.dtype), before=before, after=after)
+    image = apply(ops.winograd_image, x, size=size)
+    points, tiles = image.shape[:2], image.shape[2:-1]
+    rows = apply(ops.reshape, image, shape=(*points, dims.product(tiles), image.shape[-1]))
+    products = apply(ops.matmul, rows, apply(ops.winograd_weights, weights, size=size))
+    by_tile = apply(ops.reshape, products, shape=(*points, *tiles, node.shape[1]))
+    return apply(ops.winograd_result, by_tile, size=size, shape=node.shape)
