@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from kilnc import dims, ops
 from kilnc.dims import Dim, Shape
 from kilnc.graph.forms import Form
-from kilnc.graph.nodes import Graph, Node, Operation
+from kilnc.graph.nodes import Graph, Node, Operation, topological
 from kilnc.layout import Layout, Tag
+from kilnc.target import CACHE_LINE
 
 Order = tuple[int, ...]
 
@@ -21,6 +22,7 @@ _FEW_CHANNELS = (
     8  # Below this, a convolution reads planes in place more cheaply than it transposes.
 )
 _FEW_ELEMENTS = 1024
+_UNLUCKY_PITCH = 512  # Bytes.
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Placement:
     orders: dict[Node, Order] = field(default_factory=dict)
     windows: dict[Node, tuple[Operation, Shape]] = field(default_factory=dict)  # Whole, and start.
     assembled: set[Node] = field(default_factory=set)
+    pitches: dict[Node, int] = field(default_factory=dict)  # Of the innermost axis, if padded.
 
     def order(self, node: Node) -> Order:
         return self.orders.get(node) or tuple(range(node.rank))
@@ -43,7 +46,10 @@ class Placement:
         if node in self.windows:
             whole, start = self.windows[node]
             return self.layout(whole).window(start)
-        return Layout.dense(node.shape, Tag(self.order(node)))
+        order, extents = self.order(node), node.shape
+        if node in self.pitches:
+            extents = ops.replaced(extents, order[-1], self.pitches[node])
+        return Layout.dense(extents, Tag(order))
 
 
 def choose_layouts(graph: Graph) -> tuple[Graph, Placement]:
@@ -90,7 +96,37 @@ def choose_layouts(graph: Graph) -> tuple[Graph, Placement]:
             placement.windows.update(
                 (piece, (node, at)) for piece, at in zip(inputs, starts, strict=False)
             )
-    return graph.mapped(new.__getitem__), placement
+    graph = graph.mapped(new.__getitem__)
+    placement.pitches = {
+        node: pitch for node in graph.nodes if (pitch := _padded_pitch(node, graph, placement))
+    }
+    return graph, placement
+
+
+def _padded_pitch(node: Node, graph: Graph, placement: Placement) -> int | None:
+    """Rows a large power of two apart fall into the same few cache sets, and evict each other."""
+    if (
+        not _is_computed(node)
+        or node in graph.results
+        or len(placement.significant_order(node)) < 2
+    ):
+        return None
+    length = node.shape[placement.order(node)[-1]]
+    if not isinstance(length, int) or length * node.dtype.bytes % _UNLUCKY_PITCH or not length:
+        return None
+    return (
+        length + CACHE_LINE // node.dtype.bytes if _rows_stay_whole(node, length, graph) else None
+    )
+
+
+def _rows_stay_whole(node: Node, length: int, graph: Graph) -> bool:
+    """Whether no reshape joins rows, which with a gap between them would cost a division."""
+    views = topological([node], lambda one: (r for r in graph.readers[one] if r.form is Form.VIEW))
+    return all(
+        length % (dims.typical(view.shape[-1]) or 1) == 0
+        for view in views
+        if view.is_a(ops.reshape) and view.shape
+    )
 
 
 def _is_computed(node: Node) -> bool:

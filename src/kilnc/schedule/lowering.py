@@ -22,6 +22,7 @@ from kilnc.loops.unrolling import register_width
 from kilnc.schedule.legality import check_nest, parallel_loops
 from kilnc.schedule.nest import Loop, Nest, Stage
 from kilnc.schedule.regions import Region, Span, Spans, needed_region, whole
+from kilnc.target import CACHE_LINE
 from kilnc.te.primitives import identity
 
 _LARGEST_ON_STACK = 4096  # Bytes.
@@ -69,10 +70,13 @@ class _Position:
         starts: dict[Atom, Dim] = {axis: span.start for axis, span in self.spans.items()}
         return te.replace_loads(te.substitute(value, starts), load)
 
-    def element(self, stage: Stage) -> tuple[Buffer, Dim]:
-        load = self.flatten(stage.tensor[stage.indices])
+    def place(self, access: te.Expr | None) -> tuple[Buffer, Dim]:
+        load = None if access is None else self.flatten(access)
         assert isinstance(load, te.Load) and isinstance(load.source, Buffer)
         return load.source, load.indices[0]
+
+    def element(self, stage: Stage) -> tuple[Buffer, Dim]:
+        return self.place(stage.tensor[stage.indices])
 
 
 def lower(nest: Nest, arguments: Mapping[str, Buffer], lanes: int) -> Block:
@@ -278,30 +282,52 @@ class _Lowering:
         return (*clear, *(ir.For(lane, width, Kind.VECTOR, (store,)) for store in stores))
 
     def prefetches(self, stage: Stage, loop: Loop, position: _Position) -> Block:
+        inner = stage.loops[stage.loops.index(loop) + 1 :]
+        return ir.concatenate(
+            self.fetch_ahead(stage, inner, stage.access(tensor), ahead, position)
+            if ahead
+            else self.fetch_own(stage, inner, stage.access(tensor), position)
+            for tensor, ahead in loop.prefetches
+        )
+
+    def fetch_own(
+        self, stage: Stage, inner: list[Loop], access: te.Expr | None, position: _Position
+    ) -> Block:
+        """One hint for each cache line of each vector."""
+        lanes = [loop for loop in inner if loop.kind is Kind.VECTOR]
+
+        def lines(at: _Position) -> Block:
+            buffer, offset = at.place(access)
+            width = dims.upper_bound(at.spans[lanes[0].axis].extent) if lanes else 1
+            size = buffer.dtype.bytes
+            starts = range(0, dims.typical(width) * size, CACHE_LINE)
+            return tuple(ir.Prefetch(buffer, offset * size + start) for start in starts)
+
+        return self.bare_nest(stage, [loop for loop in inner if loop not in lanes], position, lines)
+
+    def fetch_ahead(
+        self,
+        stage: Stage,
+        inner: list[Loop],
+        access: te.Expr | None,
+        ahead: Loop,
+        position: _Position,
+    ) -> Block:
         """Spread the next region's bytes evenly over the iterations that work on this one."""
-        hints: list[ir.Statement] = []
-        for tensor, ahead in loop.prefetches:
-            around = list(position.counters)
-            between = [position.counters[inner] for inner in around[around.index(ahead) + 1 :]]
-            deepest = self.enter_all(stage, stage.loops[stage.loops.index(loop) + 1 :], position)
-            inside = list(deepest.counters.values())[around.index(ahead) + 1 :]
-            load = next(load for load in stage.value.loads if load.source.name == tensor)
-            flat = deepest.flatten(load)
-            assert isinstance(flat, te.Load) and isinstance(flat.source, Buffer)
-            (offset,) = flat.indices
-            first = dims.substitute(offset, {counter.variable: 0 for counter in inside})
-            reach = dims.bounds(offset - first)[1]
-            if reach is None or position.counters[ahead].count == 1:
-                continue
-            counts = [
-                dims.bounds(counter.count)[1] or counter.variable.extent for counter in between
-            ]
-            share = dims.ceil_div((reach + 1) * load.dtype.bytes, dims.product(counts))
-            variable = position.counters[ahead].variable
-            upcoming = dims.substitute(first, {variable: variable.dim + 1}) * load.dtype.bytes
-            progress = dims.flatten([counter.index for counter in between], counts)
-            hints.append(ir.Prefetch(flat.source, upcoming + progress * share))
-        return tuple(hints)
+        outer, depth = position.counters[ahead], list(position.counters).index(ahead) + 1
+        between = list(position.counters.values())[depth:]
+        deepest = self.enter_all(stage, inner, position)
+        buffer, offset = deepest.place(access)
+        inside = list(deepest.counters.values())[depth:]
+        first = dims.substitute(offset, {counter.variable: 0 for counter in inside})
+        reach = dims.bounds(offset - first)[1]
+        if reach is None or outer.count == 1:
+            return ()
+        counts = [dims.bounds(counter.count)[1] or counter.variable.extent for counter in between]
+        share = dims.ceil_div((reach + 1) * buffer.dtype.bytes, dims.product(counts))
+        upcoming = dims.substitute(first, {outer.variable: outer.index + 1}) * buffer.dtype.bytes
+        progress = dims.flatten([counter.index for counter in between], counts)
+        return (ir.Prefetch(buffer, upcoming + progress * share),)
 
 
 def _allocate(buffers: list[Buffer], body: Block) -> Block:

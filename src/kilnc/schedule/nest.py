@@ -24,9 +24,8 @@ class Loop:
     step: int = 1
     kind: Kind = Kind.SERIAL
     factored: bool = False  # A reduction loop whose iterations each keep their own partial result.
-    prefetches: list[tuple[str, Loop]] = field(
-        default_factory=list
-    )  # (tensor, loop to be ahead of)
+    # Each names a tensor, and the loop to be an iteration ahead of, if any.
+    prefetches: list[tuple[str, Loop | None]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -76,6 +75,13 @@ class Stage:
 
     def loads(self, tensor: te.Source) -> list[te.Load]:
         return [load for load in self.value.loads if load.source is tensor]
+
+    def access(self, name: str) -> te.Expr | None:
+        """The stage's first read or write of a tensor at indices that do not depend on data."""
+        accesses = (*self.value.loads, te.Load(self.tensor, self.indices, self.tensor.dtype))
+        return next(
+            (one for one in accesses if one.source.name == name and one.loads == (one,)), None
+        )
 
     @property
     def storage_tag(self) -> Tag:

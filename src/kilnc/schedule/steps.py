@@ -361,21 +361,24 @@ class StoreAs(Step, verb="store_as"):
 class Prefetch(Step, verb="prefetch"):
     """Each iteration of `loop` fetches its share of what the next of `ahead` reads of `tensor`.
 
-    `ahead` is a loop of `host` around `loop`.
+    `ahead` is a loop of `host` around `loop`. Without one, an iteration begins by fetching what it
+    will itself read or write once the stages computed in it are done.
     """
 
     stage: str
     loop: str
     tensor: str
-    host: str
-    ahead: str
+    host: str | None = None
+    ahead: str | None = None
 
     def apply(self, nest: Nest) -> None:
         stage = nest.stage(self.stage)
-        loop, ahead = stage.loop(self.loop), nest.stage(self.host).loop(self.ahead)
-        if ahead not in nest.enclosing(loop)[:-1]:
+        loop = stage.loop(self.loop)
+        ahead = nest.stage(self.host or self.stage).loop(self.ahead) if self.ahead else None
+        if ahead and ahead not in nest.enclosing(loop)[:-1]:
             raise ScheduleError(f"Cannot prefetch ahead of {self.ahead!r}: it is not further out.")
-        read = {load.source.name for load in stage.value.loads}
-        if self.tensor not in read or self.tensor not in nest.layouts:
-            raise ScheduleError(f"{self.tensor!r} is not an argument that {self.stage!r} reads.")
+        if self.tensor not in nest.layouts or stage.access(self.tensor) is None:
+            raise ScheduleError(
+                f"{self.tensor!r} is no argument that {self.stage!r} indexes plainly."
+            )
         loop.prefetches.append((self.tensor, ahead))

@@ -83,6 +83,8 @@ def sketch_contraction(draft: Draft, unit: Unit) -> bool:
     form = _match(draft, unit)
     if form is None:
         return False
+    if unit.is_root:
+        draft.expect_many(dims.product(loop.axis.extent for loop in form.rows))
     _order_reduction(form)
     row = _fuse_rows(form)
     problem = form.problem([row] if row else [])
@@ -250,6 +252,8 @@ def _nest_loops(
     if row_in_tile and te.cost(result.value) <= _UNROLLED_EPILOGUE_COST:
         draft.unroll(result, row_in_tile)
     draft.compute_at(sums, (tasks + serial)[-1])
+    if unit.is_root and row_in_tile and problem.broadcast:
+        _prefetch_epilogue(form, (tasks + serial)[-1], problem)
     innermost = _nest_sums(form, row_in_tile, lanes, problem)
     if packer is not None:
         _nest_packer(form, packer, unit.shelf or panel, width)
@@ -257,6 +261,22 @@ def _nest_loops(
         weights = form.panel_operand.source.name
         if weights in draft.panels and problem.broadcast:
             draft.do(steps.Prefetch(sums.name, innermost.name, weights, result.name, panel.name))
+
+
+def _prefetch_epilogue(form: _Contraction, tile: Loop, problem: Problem) -> None:
+    """Have the tile's part of the result, and of a residual, arrive while its sums are formed."""
+    draft, result = form.draft, form.unit.result
+    size = problem.batch * problem.rows * problem.columns * result.tensor.dtype.bytes
+    options = (False, True)
+    if not draft.choose(
+        f"{result.name}.prefetch", options, lambda on: on != (size > draft.target.level2_bytes / 2)
+    ):
+        return
+    axes = [loop.axis for loop in (*form.rows, form.column)]
+    tiled = [load.source for load in result.value.loads if all(axis in load.atoms for axis in axes)]
+    for name in dict.fromkeys(tensor.name for tensor in (*tiled, result.tensor)):
+        if name in draft.nest.layouts and result.access(name) is not None:
+            draft.do(steps.Prefetch(result.name, tile.name, name))
 
 
 def _blocking(

@@ -16,6 +16,8 @@ from kilnc.target import Target
 
 Option = TypeVar("Option")
 
+_MANY_ROWS = 128
+
 
 class Chooser(Protocol):
     """Settles an open choice. Any of the options gives a correct kernel."""
@@ -52,6 +54,16 @@ class Draft:
 
     def volume(self, axes: Iterable[Variable]) -> int:
         return self.estimate(dims.product(axis.extent for axis in axes))
+
+    def expect_many(self, rows: Dim) -> None:
+        """Plan for plenty of `rows` where they are open, even if typically few.
+
+        A schedule for many rows is passable for a few, and the reverse is far from true.
+        """
+        symbols = [symbol for symbol in dims.symbols([rows]) if symbol.name not in self.assumed]
+        if symbols and self.estimate(rows) < _MANY_ROWS / 4:
+            grown = symbols[0].typical * _MANY_ROWS // self.estimate(rows)
+            self.assumed = {**self.assumed, symbols[0].name: grown}
 
     def do(self, step: Step) -> None:
         step.apply(self.nest)

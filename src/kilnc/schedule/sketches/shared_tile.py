@@ -41,6 +41,9 @@ def sketch_shared_tile(draft: Draft, units: list[Unit]) -> bool:
     shared.sort(key=lambda loop: not _in_every_operand(nest, same, loop.axis))
     *batch, row = shared
     has_products = not _in_every_operand(nest, same, row.axis)
+    draft.expect_many(
+        row.axis.extent if has_products else dims.product(loop.axis.extent for loop in shared)
+    )
     work = sum(te.cost(s.value) * draft.volume(s.axes + s.reduce_axes) for s in nest.stages)
     block = _block_rows(draft, units, shared, has_products)
     chunk = _chunk_rows(draft, shared, block, work, has_products)

@@ -10,6 +10,7 @@ from kilnc.target import Target
 _FMA_PORTS = 2
 _LOAD_PORTS = 2
 _FMA_LATENCY = 4
+_MEMORY_BYTES = 6  # Per cycle, for one core.
 _MOST_ROWS = 8  # More rows than a cache set has ways evict one another at unlucky pitches.
 
 
@@ -121,4 +122,6 @@ def blocking_cycles(
         )
         far += rows * columns  # Narrow strips of the output defeat the hardware's prefetcher.
     arithmetic = tile_cycles(problem, tile, target) * problem.depth / (row_blocks * column_blocks)
-    return finish_time(tasks, arithmetic + far / 32 + 60, target.threads)
+    # Only with the panels outside is there time to prefetch each one before it is needed.
+    cold = problem.batch * weights * blocking.rows_outside * problem.broadcast / _MEMORY_BYTES
+    return finish_time(tasks, arithmetic + far / 32 + 60, target.threads) + cold / target.threads

@@ -45,7 +45,8 @@ def sketch_transform(draft: Draft, units: list[Unit]) -> bool:
             unrolled.append(loop)
         else:
             tiles.append(loop)
-    vectors, lanes = draft.split(output, column, draft.target.lanes, "tile")
+    registers = draft.choose(f"{output.name}.transform", (1, 2), lambda count: count)
+    vectors, lanes = draft.split(output, column, registers * draft.target.lanes, "tile")
     draft.reorder(output, [*tiles, vectors, *unrolled, lanes])
     draft.parallelize(output, tiles)
     draft.compute_at(inner, vectors)
