@@ -87,7 +87,26 @@ RELATIVES = (
         options={"depth_multiplier": 1.4},
     ),
     Model("roberta", "FacebookAI/roberta-base", "RobertaModel", inputs=TEXT),
-    Model("dinov2", "facebook/dinov2-small", "Dinov2Model", IMAGE),
+    Model(
+        "vit-small",
+        "ViTConfig",
+        "ViTForImageClassification",
+        (3, 256, 256),
+        options={
+            "image_size": 256,
+            "hidden_size": 384,
+            "intermediate_size": 1536,
+            "num_attention_heads": 6,
+        },
+    ),
+    Model(
+        "gpt2",
+        "openai-community/gpt2",
+        "GPT2LMHeadModel",
+        inputs=TEXT,
+        options={"use_cache": False},
+    ),
+    Model("whisper-base", "openai/whisper-base", "WhisperModel", (80, 3000), ("input_features",)),
 )
 
 

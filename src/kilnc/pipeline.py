@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 from kilnc import dims
 from kilnc.codegen import machine
 from kilnc.codegen.driver import emit_driver
 from kilnc.graph import Graph, Node, algebra
 from kilnc.graph.calls import Call, KernelLibrary
-from kilnc.graph.constants import Evaluator, pack_weights
+from kilnc.graph.constants import Evaluator, pack_weights, plan_weights
 from kilnc.graph.convolutions import winograd_rule
 from kilnc.graph.fusion import fuse
 from kilnc.graph.layouts import choose_layouts
 from kilnc.graph.program import Program, sequence
 from kilnc.graph.pruning import prune_rows
 from kilnc.graph.rewriting import rewrite
-from kilnc.kernels import runtime_code
+from kilnc.kernels import Progress, generate_code, runtime_code
 from kilnc.runtime import abi
 from kilnc.runtime.artifact import Artifact
 from kilnc.runtime.manifest import TensorEntry, VariantEntry
 from kilnc.target import Target
 from kilnc.version import __version__
-
-Progress = Callable[
-    [str, int, int], None
-]  # What is being done, how much of it is, and of how much.
 
 
 @dataclass(frozen=True)
@@ -56,15 +53,11 @@ def compile_graph(
     graph, placement = choose_layouts(graph)
     calls = KernelLibrary(target).calls(fuse(graph, placement), placement)
 
-    kernels = list(dict.fromkeys(call.kernel for call in calls))
-    for done, kernel in enumerate(kernels):
-        progress("Compiling kernels", done, len(kernels))
-        assert kernel.code
-
     # Only now is it known how each schedule wants its constants laid out.
+    packing = plan_weights(calls, evaluator)
+    generate_code((call.kernel for call in chain(calls, *packing.values())), progress)
     progress("Packing weights", 0, 1)
-    uses = (use for call in calls for use in zip(call.arguments, call.kernel.layouts, strict=True))
-    weights, offsets = pack_weights((use for use in uses if use[0].is_constant), evaluator)
+    weights, offsets = pack_weights(packing, evaluator)
 
     program = sequence(graph, calls, placement, offsets)
     # The driver is long and straight, and runs once per call: optimising it would gain nothing.

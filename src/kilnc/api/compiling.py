@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from kilnc import frontend
 from kilnc.api.job import Job
 from kilnc.api.specialising import SpecialisingModel
-from kilnc.pipeline import Progress
+from kilnc.kernels import Progress
 from kilnc.runtime import Model, NativeModel
 
 

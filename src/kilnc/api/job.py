@@ -11,6 +11,7 @@ from kilnc.dtypes import Array
 from kilnc.errors import UnsupportedError
 from kilnc.frontend.inputs import Shapes
 from kilnc.graph.constants import Evaluator
+from kilnc.kernels import Progress
 from kilnc.runtime.pool import thread_count
 from kilnc.target import Target, find_target
 
@@ -44,7 +45,7 @@ class Job:
         self,
         values: Mapping[str, Array] | None = None,
         overridden: frozenset[str] = frozenset(),
-        progress: pipeline.Progress = lambda *_: None,
+        progress: Progress = lambda *_: None,
     ) -> pipeline.Compilation:
         """Raises `NeedsValues` if `values` lacks an input whose contents decide a shape."""
         folded = [

@@ -73,8 +73,7 @@ class Indices:
         if constant := dim.terms.get((), 0):
             return self._add(self(dim - constant), self(constant))
         depths = {
-            monomial: self._depth(frozenset().union(*(atom.atoms for atom in monomial)))
-            for monomial in dim.terms
+            monomial: max(self._depth(atom.atoms) for atom in monomial) for monomial in dim.terms
         }
         last = max(reversed(depths), key=depths.__getitem__)
         if len(depths) > 1:

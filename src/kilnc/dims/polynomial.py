@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, TypeAlias
 
 from kilnc.dims.interning import Interned
@@ -135,19 +135,10 @@ class Polynomial(metaclass=Interned):
         return text[3:] if text[1] == "+" else "-" + text[3:]
 
     def __add__(self, other: Dim) -> Dim:
-        return total((self, other)) if isinstance(other, int | Polynomial) else NotImplemented
+        return _add(self, other) if isinstance(other, (int, Polynomial)) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Polynomial):
-            return NotImplemented
-        if other == 1:
-            return self
-        result: dict[Monomial, int] = {}
-        for right, scale in terms(other).items():
-            for left, coefficient in self.terms.items():
-                monomial = tuple(sorted(left + right, key=_text)) if right else left
-                result[monomial] = result.get(monomial, 0) + coefficient * scale
-        return from_terms(result)
+        return _multiply(self, other) if isinstance(other, (int, Polynomial)) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -184,6 +175,21 @@ class Polynomial(metaclass=Interned):
 
     def __lt__(self, other: Dim) -> Condition:
         return conditions.at_least(other, self + 1)
+
+
+@lru_cache(maxsize=1 << 15)
+def _add(left: Polynomial, right: Dim) -> Dim:
+    return total((left, right))
+
+
+@lru_cache(maxsize=1 << 15)
+def _multiply(left: Polynomial, right: Dim) -> Dim:
+    result: dict[Monomial, int] = {}
+    for factors, scale in terms(right).items():
+        for own, coefficient in left.terms.items():
+            monomial = tuple(sorted(own + factors, key=_text)) if factors else own
+            result[monomial] = result.get(monomial, 0) + coefficient * scale
+    return from_terms(result)
 
 
 def _text(atom: Atom) -> str:
@@ -286,6 +292,7 @@ def typical(dim: Dim) -> int:
     return evaluate(dim, {symbol.name: symbol.typical for symbol in symbols([dim])})
 
 
+@lru_cache(maxsize=1 << 14)
 def split_linear(dim: Dim, atom: Atom) -> tuple[Dim, Dim] | None:
     """`(slope, rest)` with `dim == slope * atom + rest`, or None if `dim` is not linear in it."""
     if atom not in atoms(dim):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import mmap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -16,7 +16,7 @@ import numpy as np
 from kilnc import dims
 from kilnc.dtypes import Array
 from kilnc.errors import InputError, ModelError
-from kilnc.graph.calls import KernelLibrary
+from kilnc.graph.calls import Call, KernelLibrary
 from kilnc.graph.fusion import fuse
 from kilnc.graph.layouts import Placement
 from kilnc.graph.nodes import Constant, Graph, Node, Operation
@@ -38,17 +38,27 @@ class Evaluator:
 
     def value(self, node: Node) -> Array:
         result = _empty(node)
-        self.write(node, Tag.plain(node.rank), result)
+        self.run(node, self.plan(node, Tag.plain(node.rank)), result)
         return result
 
-    def write(self, node: Node, tag: Tag, out: Array) -> None:
-        """Fill `out`, a contiguous buffer, with `node` in format `tag`."""
+    def plan(self, node: Node, tag: Tag) -> list[Call]:
+        """The calls that produce `node` in format `tag`; none if it is stored so."""
         if isinstance(node, Constant) and tag == Tag.plain(node.rank):
+            return []
+        graph, placement = (
+            Graph((), {"": Operation(reorder, (node,), (("tag", tag),))}),
+            Placement(),
+        )
+        return self.library.calls(fuse(graph, placement, constants=True), placement)
+
+    def run(self, node: Node, calls: list[Call], out: Array) -> None:
+        """Carry out a plan, into the contiguous buffer `out`."""
+        if out.size == 0:
+            return
+        if isinstance(node, Constant) and not calls:
             np.copyto(out.reshape(-1), node.read().reshape(-1))
             return
-        root = Operation(reorder, (node,), (("tag", tag),))
-        graph, placement = Graph((), {"": root}), Placement()
-        buffers: dict[Node, Array] = {root: out}
+        buffers: dict[Node, Array] = {calls[-1].result: out}
 
         def buffer(part: Node) -> Array:
             if part not in buffers:
@@ -56,38 +66,47 @@ class Evaluator:
                 buffers[part] = np.require(stored, requirements=("C_CONTIGUOUS", "ALIGNED"))
             return buffers[part]
 
-        for call in self.library.calls(fuse(graph, placement, constants=True), placement):
+        for call in calls:
             if call.kernel not in self.loaded:
                 self.loaded[call.kernel] = LoadedKernel(call.kernel)
             try:
                 self.loaded[call.kernel](*map(buffer, call.arguments))
             except InputError as error:
-                names = [
-                    name
-                    for part in call.operations
-                    if part.instance.lookups
-                    for name in part.origins
-                ]
-                raise ModelError(f"Node {' or '.join(map(repr, names))}: {error}") from None
+                lookups = (part for part in call.operations if part.instance.lookups)
+                names = " or ".join(repr(name) for part in lookups for name in part.origins)
+                raise ModelError(f"Node {names}: {error}") from None
 
 
 def _empty(node: Node) -> Array:
-    return np.empty([dims.typical(extent) for extent in node.shape], node.dtype.numpy)
+    try:
+        return np.empty([dims.typical(extent) for extent in node.shape], node.dtype.numpy)
+    except (MemoryError, ValueError):
+        raise ModelError(f"A constant of shape {node.shape} does not fit in memory.") from None
+
+
+Plans = Mapping[tuple[Node, Layout], list[Call]]
+
+
+def plan_weights(calls: Iterable[Call], evaluator: Evaluator) -> Plans:
+    """How to make each constant that `calls` read, in each layout, in the order of use."""
+    uses = (use for call in calls for use in zip(call.arguments, call.kernel.layouts, strict=True))
+    constants = dict.fromkeys(use for use in uses if use[0].is_constant)
+    return {(node, layout): evaluator.plan(node, layout.tag) for node, layout in constants}
 
 
 def pack_weights(
-    wanted: Iterable[tuple[Node, Layout]], evaluator: Evaluator
+    plans: Plans, evaluator: Evaluator
 ) -> tuple[memoryview, dict[tuple[Node, Layout], int]]:
-    """One block with each constant in each layout, in the order of use; and their offsets."""
+    """One block with all the constants, and their offsets in it."""
     offsets: dict[tuple[Node, Layout], int] = {}
     total = 0
-    for node, layout in dict.fromkeys(wanted):
+    for node, layout in plans:
         offsets[node, layout] = total
         total += dims.typical(dims.round_up(layout.bytes(node.dtype), abi.ALIGNMENT))
     weights = _allocate(total)
     for (node, layout), offset in offsets.items():
         part = weights[offset : offset + dims.typical(layout.bytes(node.dtype))]
-        evaluator.write(node, layout.tag, part.view(node.dtype.numpy))
+        evaluator.run(node, plans[node, layout], part.view(node.dtype.numpy))
     return weights.data, offsets
 
 

@@ -1,4 +1,4 @@
-"""Choosing between a direct convolution and Winograd's, which trades products for larger weights."""
+"""Choosing Winograd's convolution where fewer products outweigh its larger weights."""
 
 from __future__ import annotations
 

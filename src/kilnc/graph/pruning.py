@@ -22,7 +22,7 @@ class Cut(NamedTuple):
     step: int = 1
 
 
-# Beside elementwise ones, operators whose attributes say nothing of the sizes of the axes they keep.
+# Like elementwise ones, these have no attribute that depends on the size of an axis they keep.
 _ROW_WISE = (
     ops.matmul,
     ops.softmax,

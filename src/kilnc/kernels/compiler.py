@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
 from kilnc import dims, loops, schedule
@@ -14,12 +17,21 @@ from kilnc.layout import Layout
 from kilnc.schedule import Definition, Schedule
 from kilnc.target import Target
 
+Progress = Callable[[str, int, int], None]  # Told the activity, the steps done, and their total.
+_Runner = Callable[[Callable[[], bytes]], Callable[[], bytes]]  # Gives a way to await the work.
+
+
+def _now(work: Callable[[], bytes]) -> Callable[[], bytes]:
+    result = work()
+    return lambda: result
+
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
     definition: Definition
     schedule: Schedule
     target: Target
+    _started: list[tuple[Callable[[], bytes], Needs]] = field(default_factory=list, repr=False)
 
     @cached_property
     def layouts(self) -> list[Layout]:
@@ -38,23 +50,35 @@ class Kernel:
 
     @property
     def code(self) -> bytes:
-        return self._compiled[0]
+        return self.start(_now)[0]()
 
     @property
     def needs(self) -> Needs:
-        return self._compiled[1]
+        return self.start(_now)[1]
 
-    @cached_property
-    def _compiled(self) -> tuple[bytes, Needs]:
-        if cached := disk.fetch(self.key):
-            (*sizes, can_fault), code = cached
-            shared, thread = (dims.decode(size, self.definition.sizes) for size in sizes)
-            return code, Needs(shared, thread, can_fault)
+    def start(self, run: _Runner) -> tuple[Callable[[], bytes], Needs]:
+        """Generate code unless that has been done, leaving LLVM's part of the work to `run`."""
+        if not self._started:
+            self._started.append(self._fetch() or self._generate(run))
+        return self._started[0]
+
+    def _fetch(self) -> tuple[Callable[[], bytes], Needs] | None:
+        if not (cached := disk.fetch(self.key)):
+            return None
+        (*sizes, can_fault), code = cached
+        shared, thread = (dims.decode(size, self.definition.sizes) for size in sizes)
+        return lambda: code, Needs(shared, thread, can_fault)
+
+    def _generate(self, run: _Runner) -> tuple[Callable[[], bytes], Needs]:
         module, needs = emit_kernel(self._ready_loops(), self.symbol, self.target)
-        code = machine.object_code(module, self.target)
-        sizes = [dims.encode(needs.shared_bytes), dims.encode(needs.thread_bytes)]
-        disk.store(self.key, [*sizes, needs.can_fault], code)
-        return code, needs
+        facts = [dims.encode(needs.shared_bytes), dims.encode(needs.thread_bytes), needs.can_fault]
+
+        def finish() -> bytes:
+            code = machine.object_code(module, self.target)
+            disk.store(self.key, facts, code)
+            return code
+
+        return run(finish), needs
 
     def _loops(self) -> loops.Function:
         return schedule.lower(self.definition, self.schedule, self.target.lanes)
@@ -75,6 +99,21 @@ class Kernel:
 def make_kernel(definition: Definition, target: Target, chosen: Schedule | None = None) -> Kernel:
     """Code is generated when it is first asked for."""
     return Kernel(definition, chosen or schedule.choose_schedule(definition, target), target)
+
+
+def generate_code(kernels: Iterable[Kernel], progress: Progress) -> None:
+    """LLVM works on one kernel, in a thread of its own, while Python lowers the next."""
+    distinct = list(dict.fromkeys(kernels))
+    # That thread needs the interpreter for a moment between calls, and would wait 5 ms each time.
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(min(interval, 1e-4))
+    try:
+        with ThreadPoolExecutor(1, "kilnc-llvm") as executor:
+            for done, kernel in enumerate(distinct):
+                progress("Compiling kernels", done, len(distinct))
+                kernel.start(lambda work: executor.submit(work).result)
+    finally:
+        sys.setswitchinterval(interval)
 
 
 @cache

@@ -75,11 +75,8 @@ from kilnc.ops.windows import Window, average_pool, max_pool
 from kilnc.ops.winograd import TILE_SIZES, winograd_image, winograd_result, winograd_weights
 
 __all__ = [
-    "TILE_SIZES",
-    "winograd_image",
-    "winograd_result",
-    "winograd_weights",
     "ELEMENTWISE",
+    "TILE_SIZES",
     "Operator",
     "Window",
     "absolute",
@@ -153,5 +150,8 @@ __all__ = [
     "transpose",
     "triangle",
     "where",
+    "winograd_image",
+    "winograd_result",
+    "winograd_weights",
     "xor",
 ]

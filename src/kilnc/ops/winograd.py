@@ -90,7 +90,7 @@ def winograd_weights(weights: Tensor, *, size: int) -> Tensor:
 
 
 def winograd_image(x: Tensor, *, size: int) -> Tensor:
-    """`[batch, channels, height, width]`, padded to whole tiles, to `[p, q, batch, y, x, channels]`."""
+    """`[batch, channels, height, width]` in whole tiles, to `[p, q, batch, y, x, channels]`."""
     batch, channels, height, width = x.shape
     rest = (batch, *(dims.maximum(extent - 2, 0) // size for extent in (height, width)), channels)
 
