@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 from support import Builder, assert_close, assert_matches_reference, launches, normal, reference
 
 import kilnc
@@ -224,3 +225,42 @@ def test_placement_names_every_node():
     proto = b.model(b.Neg(b.Relu(b.input("x", (2,)), name="first")))
     proto.graph.node[1].name = ""
     assert kilnc.compile(proto).placement == [kilnc.Region("native", ("first", "Neg1.0"), None)]
+
+
+@pytest.mark.parametrize(
+    ("batch", "height", "width", "pads"),
+    [(1, 14, 14, [1] * 4), ("n", 9, 21, [0] * 4), (2, "h", "w", [2, 0, 1, 1]), (1, 3, 4, [1] * 4)],
+)
+def test_winograd_convolution(batch, height, width, pads, level):
+    b = Builder()
+    x = b.input("x", (batch, 131, height, width))
+    y = b.Relu(b.Conv(x, weight(137, 131, 3, 3), weight(137), pads=pads))
+    y = b.Conv(y, weight(5, 137, 1, 1))
+    shapes = ({"n": 1, "h": 13, "w": 6}, {"n": 3, "h": 1, "w": 18})
+    sizes = [[own.get(size, size) for size in (batch, 131, height, width)] for own in shapes]
+    feeds = ({"x": normal(random, *shape)} for shape in sizes)
+    kernels = launches(assert_matches_reference(b.model(y), *feeds, target=level))
+    assert height == 3 or ["winograd_result", "add", "relu"] in kernels
+
+
+@pytest.mark.parametrize("token", [0, -1])
+def test_a_classifier_runs_its_last_layer_on_one_token(token):
+    proto = encoder(layers=1)
+    b = Builder()
+    proto.graph.output[0].name = b.Gather(proto.graph.output[0].name, "token", axis=1, name="pick")
+    proto.graph.node.extend(b.nodes)
+    proto.graph.initializer.append(numpy_helper.from_array(np.array(token), "token"))
+    model = assert_matches_reference(proto, tokens(1, 1), tokens(3, 17), tolerance=1e-4)
+    shapes = [step["shape"] for step in model.variant["steps"] if step["kind"] == "launch"]
+    assert ["batch", 1, 64] in shapes
+    assert ["batch", "length", 64] not in shapes
+    with pytest.raises(kilnc.InputError, match=r"'pick'.*out of range"):
+        model.run({name: array[:, :0] for name, array in tokens(1, 1).items()})
+
+
+def test_open_rows_are_tiled_even_if_they_look_like_a_batch():
+    b = Builder()
+    model = kilnc.compile(b.model(b.MatMul(b.input("x", ("batch", 64)), weight(64, 96))))
+    one_row, many = model.variant["kernels"][0]["schedule"]
+    assert one_row["when"]
+    assert next(s["factor"] for s in many["steps"] if s.get("outer") == "i0.tile") > 1

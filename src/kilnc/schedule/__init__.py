@@ -1,6 +1,6 @@
 """Schedules: the steps, the sketches that propose them, and lowering to loops.
 
-Read `nest.py` for the state that `steps.py` acts on, then `lowering.py`. `chooser.py` fills in the
+Read `nest.py` for the state that `steps/` act on, then `lowering.py`. `chooser.py` fills in the
 open choices of the rules in `sketches/`.
 """
 

@@ -12,6 +12,7 @@ from kilnc.schedule.nest import Loop, Nest, Stage
 def check_nest(nest: Nest) -> None:
     for stage in nest.stages:
         _check_loops(stage)
+        _check_prefetches(nest, stage)
         if stage.site is not None:
             _check_site(nest, stage, stage.site)
 
@@ -30,6 +31,16 @@ def _check_loops(stage: Stage) -> None:
             raise ScheduleError(f"{where} is parallel, so it must be outermost. Reorder it.")
         if loop in tasks and any(other.axis is loop.axis for other in tasks if other is not loop):
             raise ScheduleError(f"{where} shares its axis with another parallel loop. Keep one.")
+
+
+def _check_prefetches(nest: Nest, stage: Stage) -> None:
+    for loop in stage.loops:
+        for tensor, ahead in loop.prefetches:
+            where = f"Cannot prefetch {tensor!r} in loop {loop.name!r} of {stage.name!r}"
+            if tensor not in nest.layouts or stage.access(tensor) is None:
+                raise ScheduleError(f"{where}: it is no argument that the stage indexes directly.")
+            if ahead and ahead not in nest.enclosing(loop)[:-1]:
+                raise ScheduleError(f"{where} ahead of {ahead.name!r}, which is not further out.")
 
 
 def _check_site(nest: Nest, stage: Stage, site: Loop) -> None:

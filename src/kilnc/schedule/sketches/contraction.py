@@ -34,6 +34,7 @@ from kilnc.schedule.sketches.units import (
 )
 
 _LONGEST_UNROLLED_WINDOW = 7
+_MOST_UNROLLED_PRODUCTS = 112
 _UNROLLED_EPILOGUE_COST = 12
 _DIVISION_CYCLES = 3  # To find where a row starts, when rows are not evenly spaced.
 
@@ -254,7 +255,7 @@ def _nest_loops(
     draft.compute_at(sums, (tasks + serial)[-1])
     if unit.is_root and row_in_tile and problem.broadcast:
         _prefetch_epilogue(form, (tasks + serial)[-1], problem)
-    innermost = _nest_sums(form, row_in_tile, lanes, problem)
+    innermost = _nest_sums(form, row_in_tile, lanes, tile)
     if packer is not None:
         _nest_packer(form, packer, unit.shelf or panel, width)
     elif innermost and row_tile in serial and panel in tasks and problem.rows > tile.rows:
@@ -297,7 +298,9 @@ def _blocking(
     return draft.choose(f"{form.sums.name}.blocking", options, cost)
 
 
-def _nest_sums(form: _Contraction, row: Loop | None, lanes: Loop, problem: Problem) -> Loop | None:
+def _nest_sums(
+    form: _Contraction, row: Loop | None, lanes: Loop, size: RegisterTile
+) -> Loop | None:
     """The loops of one register tile. Gives the innermost that is not unrolled."""
     draft, sums = form.draft, form.sums
     tile = [loop_of(sums, form.unit.partner(loop.axis)) for loop in (row, lanes) if loop]
@@ -309,8 +312,11 @@ def _nest_sums(form: _Contraction, row: Loop | None, lanes: Loop, problem: Probl
     for loop in tile[:-1]:
         draft.unroll(sums, loop)
     draft.vectorize(sums, tile[-1])
-    if summed and dims.limits(summed[-1].axis.extent)[1] <= _LONGEST_UNROLLED_WINDOW:
-        draft.unroll(sums, summed.pop())  # Along a window, neighbouring rows then share loads.
+    if summed and (taps := dims.limits(summed[-1].axis.extent)[1]) <= _LONGEST_UNROLLED_WINDOW:
+        # Along a window, neighbouring rows then share loads; too many of those spill.
+        fits = taps * size.rows * size.vectors <= _MOST_UNROLLED_PRODUCTS
+        if draft.choose(f"{sums.name}.unroll_window", (False, True), lambda on: on != fits):
+            draft.unroll(sums, summed.pop())
     return summed[-1] if summed else None
 
 

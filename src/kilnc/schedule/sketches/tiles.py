@@ -12,6 +12,7 @@ _LOAD_PORTS = 2
 _FMA_LATENCY = 4
 _MEMORY_BYTES = 6  # Per cycle, for one core.
 _MOST_ROWS = 8  # More rows than a cache set has ways evict one another at unlucky pitches.
+_MOST_VECTORS = 4  # A wider panel has to stream faster than the second cache can be relied on to.
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,13 @@ class Problem:
 def register_tiles(problem: Problem, target: Target) -> list[RegisterTile]:
     """Accumulators, one row of the column operand, and one value of the other must all fit."""
     spare = 1 if target.fused_multiply_add else 2
-    widest = math.ceil(problem.columns / target.lanes)
+    widest = min(
+        math.ceil(problem.columns / target.lanes), 8 if problem.rows == 1 else _MOST_VECTORS
+    )
     return [
         RegisterTile(rows, vectors)
         for rows in range(1, min(problem.rows, _MOST_ROWS) + 1)
-        for vectors in range(1, min(widest, 8) + 1)
+        for vectors in range(1, widest + 1)
         if rows * vectors + (vectors if rows > 1 else 1) + spare <= target.registers
     ]
 

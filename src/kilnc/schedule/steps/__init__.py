@@ -1,0 +1,37 @@
+"""The steps that schedules are made of. Each names what it acts on, and checks its legality."""
+
+from kilnc.schedule.steps.base import Step
+from kilnc.schedule.steps.on_loops import (
+    Fuse,
+    Parallelize,
+    Reorder,
+    RFactor,
+    Split,
+    Unroll,
+    Vectorize,
+)
+from kilnc.schedule.steps.on_stages import (
+    CacheRead,
+    CacheWrite,
+    ComputeAt,
+    Inline,
+    Prefetch,
+    StoreAs,
+)
+
+__all__ = [
+    "CacheRead",
+    "CacheWrite",
+    "ComputeAt",
+    "Fuse",
+    "Inline",
+    "Parallelize",
+    "Prefetch",
+    "RFactor",
+    "Reorder",
+    "Split",
+    "Step",
+    "StoreAs",
+    "Unroll",
+    "Vectorize",
+]

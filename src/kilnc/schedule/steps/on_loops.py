@@ -1,0 +1,198 @@
+"""Steps that reshape or mark the loops of one stage."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from kilnc import dims, te
+from kilnc.dims import Atom, Dim, Shape, Variable
+from kilnc.errors import ScheduleError
+from kilnc.loops.ir import Kind
+from kilnc.schedule.nest import Loop, Nest, Stage
+from kilnc.schedule.steps.base import Step, check_unclaimed
+
+
+def _check_new_names(stage: Stage, names: list[str], replaced: list[Loop]) -> None:
+    taken = [loop.name for loop in stage.loops if loop not in replaced] + names
+    if len(set(taken)) < len(taken):
+        raise ScheduleError(f"Two loops of {stage.name!r} would share a name among {names}.")
+
+
+@dataclass(frozen=True)
+class Split(Step, verb="split"):
+    """`loop` becomes `outer`, around `factor` iterations of `inner`. The last tile may be short."""
+
+    stage: str
+    loop: str
+    factor: int
+    outer: str
+    inner: str
+
+    def apply(self, nest: Nest) -> None:
+        stage = nest.stage(self.stage)
+        loop = stage.loop(self.loop)
+        if self.factor < 1:
+            raise ScheduleError(f"Cannot split loop {self.loop!r} by {self.factor}: use 1 or more.")
+        check_unclaimed(nest, stage, loop, "split")
+        _check_new_names(stage, [self.outer, self.inner], [loop])
+        position = stage.loops.index(loop)
+        stage.loops[position : position + 1] = [
+            Loop(self.outer, loop.axis, loop.step * self.factor),
+            Loop(self.inner, loop.axis, loop.step),
+        ]
+
+
+@dataclass(frozen=True)
+class Reorder(Step, verb="reorder"):
+    """`loops` take the places that they hold among them, in this order."""
+
+    stage: str
+    loops: tuple[str, ...]
+
+    def apply(self, nest: Nest) -> None:
+        stage = nest.stage(self.stage)
+        moved = [stage.loop(name) for name in dict.fromkeys(self.loops)]
+        queue = iter(moved)
+        order = [next(queue) if loop in moved else loop for loop in stage.loops]
+        for axis in stage.axes + stage.reduce_axes:
+            before = [loop.name for loop in stage.loops if loop.axis is axis]
+            if before != [loop.name for loop in order if loop.axis is axis]:
+                raise ScheduleError(
+                    f"Cannot reorder {stage.name!r} so: {', '.join(before)} are tiles within "
+                    "tiles of one axis. Keep them in that order."
+                )
+        if stage.reduction and stage.reduction.strict:
+            summed = [loop for loop in stage.loops if stage.reduces(loop)]
+            if summed != [loop for loop in order if stage.reduces(loop)]:
+                raise ScheduleError(f"{stage.name!r} is strict: keep its reduction loops in order.")
+        stage.loops = order
+
+
+@dataclass(frozen=True)
+class Fuse(Step, verb="fuse"):
+    """Whole axes become one, row-major in the order given, where the last of them was."""
+
+    stage: str
+    loops: tuple[str, ...]
+    fused: str
+
+    def apply(self, nest: Nest) -> None:
+        stage = nest.stage(self.stage)
+        loops = [stage.loop(name) for name in self.loops]
+        self._check(nest, stage, loops)
+        old = [loop.axis for loop in loops]
+        extents = [axis.extent for axis in old]
+        new = Variable(self.fused, dims.product(extents))
+        mapping: dict[Atom, Dim] = dict(zip(old, dims.unflatten(new.dim, extents), strict=True))
+        stage.value = te.substitute(stage.value, mapping)
+        stage.loops = _merged(stage.loops, loops, Loop(self.fused, new))
+        if stage.reduces(loops[0]):
+            stage.reduce_axes = _merged(stage.reduce_axes, old, new)
+            return
+        positions = [stage.axes.index(axis) for axis in old]
+        stage.axes = _merged(stage.axes, old, new)
+        if nest.is_output(stage):
+            stage.indices = tuple(dims.substitute(index, mapping) for index in stage.indices)
+        else:
+            _reshape(nest, stage, positions)
+
+    def _check(self, nest: Nest, stage: Stage, loops: list[Loop]) -> None:
+        for loop in loops:
+            check_unclaimed(nest, stage, loop, "fuse")
+            if sum(other.axis is loop.axis for other in stage.loops) > 1:
+                raise ScheduleError(f"Cannot fuse {loop.name!r}, a tile: fuse before splitting.")
+        if len(set(loops)) < max(len(loops), 1) or len(set(map(stage.reduces, loops))) > 1:
+            raise ScheduleError(
+                f"Cannot fuse {', '.join(self.loops)} of {stage.name!r}: name distinct loops "
+                "that either all reduce or all do not."
+            )
+        if stage.reduces(loops[0]) and stage.reduction and stage.reduction.strict:
+            summed = [loop for loop in stage.loops if stage.reduces(loop)]
+            if summed[summed.index(loops[0]) :][: len(loops)] != loops:
+                raise ScheduleError(f"{stage.name!r} is strict: fuse only neighbours, in order.")
+        if stage.tag:
+            raise ScheduleError(f"Fuse the loops of {stage.name!r} before giving it a layout.")
+        _check_new_names(stage, [self.fused], loops)
+
+
+def _merged(items: list[Any], old: list[Any], new: Any) -> list[Any]:
+    return [new if item is old[-1] else item for item in items if item not in old[:-1]]
+
+
+def _reshape(nest: Nest, stage: Stage, merged: list[int]) -> None:
+    """An intermediate is stored by its axes, so its readers must follow when they merge."""
+    old = stage.tensor
+    stage.tensor = te.placeholder((axis.extent for axis in stage.axes), old.dtype, old.name)
+    stage.indices = tuple(0 if axis.extent == 1 else axis.dim for axis in stage.axes)
+
+    def element(at: Shape) -> te.Expr:
+        flat = dims.flatten([at[axis] for axis in merged], [old.shape[axis] for axis in merged])
+        kept = (axis for axis in range(len(at)) if axis not in merged[:-1])
+        return stage.tensor[[flat if axis == merged[-1] else at[axis] for axis in kept]]
+
+    nest.redirect(old, element)
+
+
+@dataclass(frozen=True)
+class Parallelize(Step, verb="parallel"):
+    """The outermost loops of a stage, together, become tasks for the thread pool."""
+
+    stage: str
+    loops: tuple[str, ...]
+
+    def apply(self, nest: Nest) -> None:
+        stage = nest.stage(self.stage)
+        for loop in map(stage.loop, self.loops):
+            if stage.reduces(loop):
+                free = ", ".join(other.name for other in stage.loops if not stage.reduces(other))
+                raise ScheduleError(
+                    f"Cannot parallelize loop {loop.name!r} of {stage.name!r}: its iterations "
+                    f"all accumulate into one element. Choose an independent loop: {free}."
+                )
+            loop.kind = Kind.PARALLEL
+
+
+@dataclass(frozen=True)
+class Unroll(Step, verb="unroll"):
+    stage: str
+    loop: str
+
+    def apply(self, nest: Nest) -> None:
+        loop = nest.stage(self.stage).loop(self.loop)
+        loop.kind, loop.factored = Kind.UNROLLED, False
+
+
+@dataclass(frozen=True)
+class Vectorize(Step, verb="vectorize"):
+    """The innermost loop runs in vector lanes, in as many registers as it takes."""
+
+    stage: str
+    loop: str
+
+    def apply(self, nest: Nest) -> None:
+        stage = nest.stage(self.stage)
+        loop = stage.loop(self.loop)
+        if stage.reduces(loop):
+            raise ScheduleError(
+                f"Cannot vectorize loop {loop.name!r} of {stage.name!r}: its iterations all "
+                "accumulate into one element. Use rfactor on it instead."
+            )
+        loop.kind = Kind.VECTOR
+
+
+@dataclass(frozen=True)
+class RFactor(Step, verb="rfactor"):
+    """An innermost reduction loop runs in vector lanes, whose partial results are joined last."""
+
+    stage: str
+    loop: str
+
+    def apply(self, nest: Nest) -> None:
+        stage = nest.stage(self.stage)
+        loop = stage.loop(self.loop)
+        if stage.reduction is None or not stage.reduces(loop):
+            raise ScheduleError(f"Loop {loop.name!r} of {stage.name!r} is no reduction: vectorize.")
+        if stage.reduction.strict:
+            raise ScheduleError(f"Cannot rfactor {stage.name!r}: it is strict about its order.")
+        loop.kind, loop.factored = Kind.VECTOR, True

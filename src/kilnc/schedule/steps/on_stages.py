@@ -1,0 +1,154 @@
+"""Steps that say where a stage is computed and how its result is kept."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kilnc import te
+from kilnc.dims import Atom, Dim, Variable
+from kilnc.errors import ScheduleError
+from kilnc.layout import Layout, Tag
+from kilnc.schedule.nest import Nest, Stage
+from kilnc.schedule.steps.base import Step, check_unclaimed
+
+
+def _intermediate(nest: Nest, name: str, action: str) -> Stage:
+    stage = nest.stage(name)
+    if nest.is_output(stage):
+        raise ScheduleError(f"Cannot {action} {name!r}, an output. Use cache_write on it first.")
+    return stage
+
+
+@dataclass(frozen=True)
+class Inline(Step, verb="inline"):
+    """Each use of a stage computes its element anew."""
+
+    stage: str
+
+    def apply(self, nest: Nest) -> None:
+        stage = _intermediate(nest, self.stage, "inline")
+        if stage.reduction or any(other.site in stage.loops for other in nest.stages):
+            raise ScheduleError(f"Cannot inline {stage.name!r}, which needs loops: use compute_at.")
+        nest.stages.remove(stage)
+        nest.redirect(
+            stage.tensor,
+            lambda at: te.substitute(stage.value, dict(zip(stage.axes, at, strict=True))),
+        )
+
+
+@dataclass(frozen=True)
+class ComputeAt(Step, verb="compute_at"):
+    """Each iteration of `loop` of `host` first computes the part of `stage` that it needs."""
+
+    stage: str
+    host: str
+    loop: str
+
+    def apply(self, nest: Nest) -> None:
+        stage, host = _intermediate(nest, self.stage, "move"), nest.stage(self.host)
+        if nest.stages.index(host) <= nest.stages.index(stage):
+            raise ScheduleError(f"Cannot compute {self.stage!r} in {self.host!r}: it comes later.")
+        stage.site = host.loop(self.loop)
+
+
+def _insert(nest: Nest, new: Stage, before: Stage) -> None:
+    if new.name in nest.layouts or any(stage.name == new.name for stage in nest.stages):
+        raise ScheduleError(f"The name {new.name!r} is taken. Give the cache another.")
+    nest.stages.insert(nest.stages.index(before), new)
+
+
+@dataclass(frozen=True)
+class CacheRead(Step, verb="cache_read"):
+    """A load of `stage` goes through a copy, whose axes are those of `stage` that the load uses."""
+
+    stage: str
+    tensor: str
+    cache: str
+    occurrence: int = 0  # Among the distinct loads of the tensor.
+
+    def apply(self, nest: Nest) -> None:
+        stage = nest.stage(self.stage)
+        loads = [load for load in stage.value.loads if load.source.name == self.tensor]
+        if not 0 <= self.occurrence < len(loads):
+            raise ScheduleError(f"{self.stage!r} has {len(loads)} loads of {self.tensor!r}.")
+        load = loads[self.occurrence]
+        if load in te.guarded_loads(stage.value):
+            raise ScheduleError(f"Cannot cache {load}: it is in range only under its condition.")
+        used = [axis for axis in stage.axes + stage.reduce_axes if axis in load.atoms]
+        axes = tuple(Variable(axis.name, axis.extent) for axis in used)
+        body = te.substitute(load, {old: new.dim for old, new in zip(used, axes, strict=True)})
+        cache = te.Tensor(self.cache, tuple(axis.extent for axis in axes), load.dtype, axes, body)
+        _insert(nest, Stage.of(cache), stage)
+        cached = cache[[axis.dim for axis in used]]
+        stage.value = te.replace_loads(
+            stage.value,
+            lambda source, at: cached if (source, at) == (load.source, load.indices) else None,
+        )
+
+
+@dataclass(frozen=True)
+class CacheWrite(Step, verb="cache_write"):
+    """A new stage, `cache`, takes over the work of `stage`, which then only copies from it."""
+
+    stage: str
+    cache: str
+
+    def apply(self, nest: Nest) -> None:
+        stage = nest.stage(self.stage)
+        for loop in stage.loops:
+            check_unclaimed(nest, stage, loop, "cache_write")
+            if loop.name != loop.axis.name:
+                raise ScheduleError(
+                    f"Use cache_write on {stage.name!r} before splitting its loops."
+                )
+        axes = tuple(Variable(axis.name, axis.extent) for axis in stage.axes)
+        renaming: dict[Atom, Dim] = {o: new.dim for o, new in zip(stage.axes, axes, strict=True)}
+        body = te.substitute(stage.value, renaming)
+        if old := stage.reduction:
+            body = te.Reduce(old.operation, body, tuple(stage.reduce_axes), body.dtype, old.strict)
+        cache = te.Tensor(self.cache, tuple(axis.extent for axis in axes), body.dtype, axes, body)
+        _insert(nest, Stage.of(cache), stage)
+        stage.value = cache[[0 if axis.extent == 1 else axis.dim for axis in stage.axes]]
+        stage.loops = [loop for loop in stage.loops if not stage.reduces(loop)]
+        stage.reduction, stage.reduce_axes = None, []
+
+
+@dataclass(frozen=True)
+class StoreAs(Step, verb="store_as"):
+    """An intermediate, or a constant argument, is kept in the format `tag`."""
+
+    tensor: str
+    tag: str
+
+    def apply(self, nest: Nest) -> None:
+        tag, layout = Tag.parse(self.tag), nest.layouts.get(self.tensor)
+        if layout and self.tensor not in nest.definition.constants:
+            raise ScheduleError(f"The caller lays out {self.tensor!r}. Use cache_read to copy it.")
+        rank = len(layout.extents if layout else nest.stage(self.tensor).axes)
+        if len(tag.order) != rank:
+            raise ScheduleError(f"{self.tensor!r} has {rank} axes, unlike the tag {self.tag!r}.")
+        if layout:
+            nest.layouts[self.tensor] = Layout.dense(layout.extents, tag)
+        else:
+            nest.stage(self.tensor).tag = tag
+
+
+@dataclass(frozen=True)
+class Prefetch(Step, verb="prefetch"):
+    """Each iteration of `loop` fetches its share of what the next of `ahead` reads of `tensor`.
+
+    `ahead` is a loop of `host` around `loop`. Without one, an iteration begins by fetching what it
+    will itself read or write once the stages computed in it are done.
+    """
+
+    stage: str
+    loop: str
+    tensor: str
+    host: str | None = None
+    ahead: str | None = None
+
+    def apply(self, nest: Nest) -> None:
+        stage = nest.stage(self.stage)
+        loop = stage.loop(self.loop)
+        ahead = nest.stage(self.host or self.stage).loop(self.ahead) if self.ahead else None
+        loop.prefetches.append((self.tensor, ahead))
