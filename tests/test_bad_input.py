@@ -1,5 +1,7 @@
 """Each mistake gets one message that names its cause, and costs nothing else."""
 
+import pickle
+
 import numpy as np
 import onnx
 import pytest
@@ -163,3 +165,8 @@ def test_a_wrong_feed_is_named_and_the_model_still_works(proto, model, feeds, me
         model.run(feeds)
     good = tokens(2, 5)
     assert_close(*model.run(good).values(), *reference(proto, good), tolerance=1e-4)
+
+
+def test_pickling_points_to_save(model):
+    with pytest.raises(kilnc.KilnError, match="Use save"):
+        pickle.dumps(model)

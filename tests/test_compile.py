@@ -264,3 +264,20 @@ def test_open_rows_are_tiled_even_if_they_look_like_a_batch():
     one_row, many = model.variant["kernels"][0]["schedule"]
     assert one_row["when"]
     assert next(s["factor"] for s in many["steps"] if s.get("outer") == "i0.tile") > 1
+
+
+@pytest.mark.parametrize("how", ["div", "mod", "float", "data"])
+def test_a_minus_one_beside_a_computed_size(how):
+    b = Builder()
+    x = b.input("x", ("n", 12))
+    n = b.Shape(x, end=1)
+    size = {
+        "div": lambda: b.Add(b.Div(b.Sub(n, 3), 2), 2),
+        "mod": lambda: b.Add(b.Mod(n, 2), 1),
+        "float": lambda: b.Cast(b.Ceil(b.Sqrt(b.Cast(n, to=1))), to=7),
+        "data": lambda: b.Unsqueeze(
+            b.Add(b.ArgMax(b.ReduceSum(b.Mul(x, 0.0), [1], keepdims=0), keepdims=0), 2), [0]
+        ),
+    }[how]()
+    proto = b.model(b.Softmax(b.Reshape(x, b.Concat(size, [-1], axis=0))))
+    assert_matches_reference(proto, *({"x": normal(random, rows, 12)} for rows in (1, 2, 5, 8)))

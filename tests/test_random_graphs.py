@@ -6,13 +6,14 @@ from support import Builder, assert_matches_reference, normal, pick
 
 
 class RandomGraph:
-    """Grows a graph of four-axis tensors, whose first axis may be symbolic."""
+    """Grows a graph of four-axis tensors, whose sizes may be symbolic."""
 
     def __init__(self, seed):
         self.random, self.b = np.random.default_rng(seed), Builder()
         self.sizes = tuple(pick(self.random, [1, 3, 5, 8, 12, 17, 32]) for _ in range(3))
         self.batch = pick(self.random, [1, 2, "batch"])
-        self.values = [(self.b.input("x", (self.batch, *self.sizes)), self.sizes)]
+        space = self.sizes[1:] if seed % 3 else ("height", "width")
+        self.values = [(self.b.input("x", (self.batch, self.sizes[0], *space)), self.sizes)]
 
     def choose(self, options):
         return pick(self.random, options)

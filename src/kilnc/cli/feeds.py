@@ -50,7 +50,7 @@ def feeds_for(
     if path is not None:
         return read_arrays(path)
     shaped = [spec for spec in model.inputs if spec.name in shapes]
-    check_names(shapes, shaped, [spec.name for spec in model.inputs])
+    check_names({**dict.fromkeys(spec.name for spec in model.inputs), **shapes}, model.inputs)
     sizes = bind_sizes(shaped, [shapes[spec.name] for spec in shaped])
     random = np.random.default_rng(0)
 

@@ -14,7 +14,7 @@ from kilnc.cli.options import Request, parse_shapes
 from kilnc.cli.output import milliseconds, print_json, print_table, printable, progress_bar
 from kilnc.errors import KilnError
 from kilnc.report.profile import KernelUse, kernel_uses
-from kilnc.runtime import NativeModel, load
+from kilnc.runtime import NativeModel
 from kilnc.target import find_target
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def inspect(
 
 def _open(request: Request) -> tuple[NativeModel, Compilation | None]:
     if request.is_compiled:
-        loaded = load(request.model, request.threads)
+        loaded, _ = request.open()
         assert isinstance(loaded, NativeModel)
         return loaded, None
     from kilnc.api.specialising import needs_values_message

@@ -220,24 +220,28 @@ def unflatten(position: Dim, shape: Sequence[Dim]) -> Shape:
     )
 
 
-def residues(dim: Dim, modulus: int) -> set[int]:
-    """A set that holds every value that `dim % modulus` can take."""
+def _congruence(dim: Dim, modulus: int) -> tuple[set[int], int]:
+    """The values that `dim` can take, modulo some divisor of `modulus`."""
     found = {0}
     for monomial, coefficient in terms(dim).items():
-        if coefficient % modulus == 0:
-            continue
         match monomial:
             case ():
-                values = {1}
+                values, period = {1}, 0
             case (Minimum() as atom,):
-                values = residues(atom.left, modulus) | residues(atom.right, modulus)
+                (left, one), (right, other) = (_congruence(x, modulus) for x in atom.operands)
+                values, period = left | right, math.gcd(one, other)
             case _:
-                values = set(range(modulus))
+                values, period = {0}, 1
+        modulus = math.gcd(modulus, coefficient * period)
         found = {(sum_ + coefficient * value) % modulus for sum_ in found for value in values}
-    return found
+    return found, modulus
+
+
+def residues(dim: Dim, modulus: int) -> set[int]:
+    """A set that holds every value that `dim % modulus` can take."""
+    values, period = _congruence(dim, modulus)
+    return {value + start for value in values for start in range(0, modulus, period)}
 
 
 def is_multiple(dim: Dim, factor: int) -> bool:
-    if isinstance(dim, int):
-        return dim % factor == 0
-    return residues(dim, factor) == {0}
+    return _congruence(dim, factor) == ({0}, factor)

@@ -49,12 +49,10 @@ class Context:
         self._specialise_if_fed(node)
         if not node.is_small:
             raise UnsupportedError("The number of axes would depend on data.")
-        flat = apply(ops.reshape, node, shape=(dims.product(node.shape),))
-        values = (
-            apply(ops.slice_axis, flat, axis=0, start=position, length=1)
-            for position in range(dims.typical(flat.shape[0]))
-        )
-        return [self._signed_size(value) if signed else self.define_size(value) for value in values]
+        values = _one_by_one(node)
+        # Each is taken by itself: a -1 beside a computed size is still a known -1.
+        define = self._signed_size if signed else self.define_size
+        return [(self.known_sizes(value) or [define(value)])[0] for value in values]
 
     def integers(self, node: Node) -> list[int]:
         """The contents of a tensor of axes or steps, which must be known when compiling."""
@@ -88,3 +86,11 @@ class Context:
         inputs = [part for part in topological([node]) if isinstance(part, Input)]
         if inputs and all(part.is_small and part.rank <= 1 for part in inputs):
             raise NeedsValues([part.name for part in inputs])
+
+
+def _one_by_one(node: Node) -> list[Node]:
+    if node.is_a(ops.concat) and node.rank == 1:
+        return [value for piece in node.inputs for value in _one_by_one(piece)]
+    count = dims.typical(dims.product(node.shape))
+    flat = apply(ops.reshape, node, shape=(count,))
+    return [apply(ops.slice_axis, flat, axis=0, start=at, length=1) for at in range(count)]

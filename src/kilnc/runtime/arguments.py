@@ -78,7 +78,10 @@ def as_array(given: Any, spec: TensorSpec) -> Array:
             f"Input {spec.name!r} must be {spec.dtype}, not {array.dtype}. "
             f"Convert it with .astype({spec.dtype.name!r})."
         )
-    return np.require(array, spec.dtype, ("C_CONTIGUOUS", "ALIGNED"))
+    try:
+        return np.require(array, spec.dtype, ("C_CONTIGUOUS", "ALIGNED"))
+    except MemoryError:
+        raise InputError(f"No memory for a contiguous copy of input {spec.name!r}.") from None
 
 
 def bind_sizes(inputs: Sequence[TensorSpec], shapes: Sequence[Sequence[int]]) -> dict[str, int]:

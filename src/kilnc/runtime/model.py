@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -60,6 +60,9 @@ class Model(ABC):
     @abstractmethod
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.kiln` file. A failure leaves what was at `path` as it was."""
+
+    def __reduce__(self) -> NoReturn:
+        raise ArtifactError("A model cannot be pickled or copied. Use save, and then kilnc.load.")
 
 
 @dataclass(frozen=True)

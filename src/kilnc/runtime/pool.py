@@ -9,6 +9,8 @@ import threading
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from kilnc.errors import KilnError
 from kilnc.runtime import abi
 from kilnc.runtime.linker import Library
@@ -49,9 +51,9 @@ def thread_count(requested: int | None) -> int:
         source, given = "KILNC_NUM_THREADS", int(setting) if setting.isdecimal() else setting
     if given is None:
         return available_processors()
-    if not isinstance(given, int) or isinstance(given, bool) or given < 1:
+    if not isinstance(given, int | np.integer) or isinstance(given, bool) or given < 1:
         raise KilnError(f"{source} must be a positive integer, not {given!r}.")
-    return min(given, available_processors())
+    return min(int(given), available_processors())
 
 
 def available_processors() -> int:

@@ -175,10 +175,7 @@ class _Lowering:
             self.variables[loop] = Variable(te.unused_name(loop.name, taken), bound)
         counter = _Counter(self.variables[loop], dims.ceil_div(span.extent, loop.step))
         done = counter.index * loop.step
-        full = dims.is_multiple(span.extent, loop.step)
-        inner = Span(
-            span.start + done, loop.step if full else dims.minimum(loop.step, span.extent - done)
-        )
+        inner = Span(span.start + done, _tile_extent(span.extent, done, loop.step))
         return replace(
             position,
             spans={**position.spans, loop.axis: inner},
@@ -328,6 +325,14 @@ class _Lowering:
         upcoming = dims.substitute(first, {outer.variable: outer.index + 1}) * buffer.dtype.bytes
         progress = dims.flatten([counter.index for counter in between], counts)
         return (ir.Prefetch(buffer, upcoming + progress * share),)
+
+
+def _tile_extent(length: Dim, done: Dim, step: int) -> Dim:
+    if dims.is_multiple(length, step):
+        return step
+    extent = dims.minimum(step, length - done)
+    # Even where `step` is provably never the smaller, it is the bound that static loops go by.
+    return extent if dims.limits(extent)[1] <= step else dims.Minimum(step, extent).dim
 
 
 def _allocate(buffers: list[Buffer], body: Block) -> Block:

@@ -114,12 +114,12 @@ def _on_indices(operation: str, operands: tuple[Expr, ...]) -> Expr | None:
     dtype = operands[0].dtype
     if operation in _INDEX_ARITHMETIC:
         return cast(index_value(_INDEX_ARITHMETIC[operation](*indices)), dtype)
-    if not all(map(dims.is_nonnegative, indices)):
-        return None
-    if operation in ("div", "rem") and not dims.varies(indices[1]):
-        divide = dims.floordiv if operation == "div" else dims.mod
-        return cast(index_value(divide(*indices)), dtype)
-    return operands[0] if operation == "abs" else None
+    value, *others = indices
+    above, below = dims.maximum(value, 0), dims.maximum(-value, 0)
+    if operation in ("div", "rem") and dims.is_nonnegative(*others) and not dims.varies(*others):
+        divide = dims.floordiv if operation == "div" else dims.mod  # On each side, to truncate.
+        return cast(index_value(divide(above, *others) - divide(below, *others)), dtype)
+    return cast(index_value(above + below), dtype) if operation == "abs" else None
 
 
 def _drop_neutral_operand(operation: str, operands: tuple[Expr, ...]) -> Expr | None:
@@ -132,6 +132,8 @@ def _drop_neutral_operand(operation: str, operands: tuple[Expr, ...]) -> Expr | 
         case "sub", (x, Const(0, _, "0" | "0.0")):
             return x
         case "and", (x, Const(True, dtypes.bool_)) | (Const(True, dtypes.bool_), x):
+            return x
+        case "and", (_, Const(False, dtypes.bool_) as x) | (Const(False, dtypes.bool_) as x, _):
             return x
         case "not", (Apply("not", (x,)),):
             return x
