@@ -47,7 +47,7 @@ class RandomGraph:
         size, stride, filters = (
             self.choose([1, 3, 3]),
             self.choose([1, 1, 2]),
-            self.choose([4, 16, 19, 72]),
+            self.choose([4, 16, 19, 40, 72]),
         )
         groups, filters = self.choose([(1, filters), (1, filters), (c, c)])
         weights = self.weight(filters, c // groups, size, size, scale=(c // groups) ** -0.5 / size)

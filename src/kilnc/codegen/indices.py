@@ -64,9 +64,13 @@ class Indices:
         return loop.hoisted[dim]
 
     def _depth(self, atoms: frozenset[Atom]) -> int:
-        if any(isinstance(atom, Lookup) for atom in atoms):
-            return len(self.loops)
-        return max((self.bound[atom][1] for atom in atoms if atom in self.bound), default=0)
+        depth = 0
+        for atom in atoms:
+            if type(atom) is Lookup:
+                return len(self.loops)
+            if atom in self.bound:
+                depth = max(depth, self.bound[atom][1])
+        return depth
 
     def _sum(self, dim: Polynomial) -> Value:
         """Invariant terms first and the constant last, so that neighbours share a base address."""

@@ -12,6 +12,7 @@ from kilnc.target import Target
 
 _WEIGHT_BYTES_PER_CYCLE = 4  # For one core. A whole model's weights fit in no cache.
 _TRANSFORM_CYCLES = 5  # For each vector at each point, in or out, with its trip through the cache.
+_LEAST_CHANNELS = 32  # With fewer, the transforms' scalar overheads outweigh what is saved.
 _LEAST_GAIN = 1.15  # Below this, the direct form's accuracy and smaller weights are worth more.
 
 
@@ -31,7 +32,8 @@ def _is_eligible(node: Operation) -> bool:
         return False
     weights = node.inputs[1]
     plain = (node["strides"], node["dilations"], node["groups"]) == ((1, 1), (1, 1), 1)
-    return plain and weights.is_constant and weights.shape[2:] == (3, 3)
+    wide = min(map(dims.typical, weights.shape[:2])) >= _LEAST_CHANNELS
+    return plain and wide and weights.is_constant and weights.shape[2:] == (3, 3)
 
 
 def _cycles(node: Operation, size: int | None, target: Target) -> float:

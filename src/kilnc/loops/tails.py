@@ -4,8 +4,8 @@
       unrolled for j < min(4, 10 - 4*i):        unrolled for j < 4:  ...
         ...                                   unrolled for j < 2:    ...
 
-When the remainder is not known, an unrolled loop gets one version for each value it can have, and
-a vector loop gets one masked version.
+When the remainder is not known, the rows of a register tile get one version for each value it can
+have. Other loops get a single version, with masked lanes and guarded iterations.
 """
 
 from __future__ import annotations
@@ -80,7 +80,8 @@ def _remainders(block: Block, tile: Minimum, length: Dim) -> list[int] | None:
     """The sizes of partial tiles that get a version each, or None for one masked version."""
     sizes = sorted(dims.residues(length, _size(tile)) - {0})
     unrolled = any(other is tile and kind is Kind.UNROLLED for other, kind in _tiles(block))
-    return sizes if unrolled or len(sizes) <= 1 else None
+    accumulates = any(isinstance(part, ir.Store) and part.combine for part in ir.walk(block))
+    return sizes if (unrolled and accumulates) or len(sizes) <= 1 else None
 
 
 def _peel(loop: For, tile: Minimum, length: Dim) -> Block:

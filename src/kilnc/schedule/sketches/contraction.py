@@ -34,7 +34,6 @@ from kilnc.schedule.sketches.units import (
 )
 
 _LONGEST_UNROLLED_WINDOW = 7
-_MOST_UNROLLED_PRODUCTS = 112
 _UNROLLED_EPILOGUE_COST = 12
 _DIVISION_CYCLES = 3  # To find where a row starts, when rows are not evenly spaced.
 
@@ -181,7 +180,7 @@ def _register_tile(form: _Contraction, problem: Problem) -> RegisterTile:
     if packed:  # Another variant has fixed the layout.
         options = [tile for tile in options if tile.vectors * target.lanes % packed == 0] or options
     elif not problem.broadcast:
-        options = [tile for tile in options if tile.vectors <= 2]
+        options = [tile for tile in options if tile.vectors <= 2 and tile.leaves_room(target)]
     elif problem.rows > 1 and form.rows and not isinstance(form.rows[0].axis.extent, int):
         problem = replace(problem, rows=840)  # No remainder is likelier than another.
     row_count = form.rows[0].axis.extent if form.rows else 1
@@ -312,9 +311,8 @@ def _nest_sums(
     for loop in tile[:-1]:
         draft.unroll(sums, loop)
     draft.vectorize(sums, tile[-1])
-    if summed and (taps := dims.limits(summed[-1].axis.extent)[1]) <= _LONGEST_UNROLLED_WINDOW:
-        # Along a window, neighbouring rows then share loads; too many of those spill.
-        fits = taps * size.rows * size.vectors <= _MOST_UNROLLED_PRODUCTS
+    if summed and dims.limits(summed[-1].axis.extent)[1] <= _LONGEST_UNROLLED_WINDOW:
+        fits = size.leaves_room(draft.target)
         if draft.choose(f"{sums.name}.unroll_window", (False, True), lambda on: on != fits):
             draft.unroll(sums, summed.pop())
     return summed[-1] if summed else None

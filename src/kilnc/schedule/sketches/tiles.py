@@ -20,6 +20,10 @@ class RegisterTile:
     rows: int
     vectors: int
 
+    def leaves_room(self, target: Target) -> bool:
+        """For the loads that neighbouring rows share once a window is unrolled."""
+        return 2 * self.rows * self.vectors <= target.registers
+
 
 @dataclass(frozen=True)
 class Problem:
