@@ -12,7 +12,6 @@ from kilnc.errors import (
     ArtifactError,
     InputError,
     KilnError,
-    KilnWarning,
     ModelError,
     UnsupportedError,
 )
@@ -26,7 +25,6 @@ __all__ = [
     "ArtifactError",
     "InputError",
     "KilnError",
-    "KilnWarning",
     "Model",
     "ModelError",
     "Region",

@@ -27,7 +27,3 @@ class ExpressionError(KilnError):
 
 class ScheduleError(KilnError):
     """A schedule step is illegal for the kernel it is applied to."""
-
-
-class KilnWarning(UserWarning):
-    """kilnc carried on, but not in the way that was asked for."""

@@ -51,13 +51,19 @@ def inspect(
     if level is not None:
         listings = _listings(native, compilation, level, kernel)
         text = "\n\n".join(f"# {title}\n{listing}" for title, listing in listings.items())
-        print_json(listings) if json else print(printable(text.expandtabs()))
+        if json:
+            print_json(listings)
+        else:
+            print(printable(text.expandtabs()))
         return
     uses = kernel_uses(native, feeds_for(native, inputs, request.shapes) if profile else None)
     report = _report(native, uses)
     if profile:
         _add_roofline(report, native, uses)
-    print_json(report) if json else _print_report(report, profile)
+    if json:
+        print_json(report)
+    else:
+        _print_report(report, profile)
 
 
 def _open(request: Request) -> tuple[NativeModel, Compilation | None]:

@@ -20,8 +20,8 @@ def operate(operation: str, operands: list[Value], dtype: DType, strict: bool = 
         return builder.select(*operands)
     if operation in _PREDICATES:
         family = "o" if dtype.is_float else "s" if dtype.kind == "int" else "u"
-        predicate = (family + _PREDICATES[operation]).replace("seq", "eq").replace("ueq", "eq")
-        return builder.compare(predicate, *operands)
+        signless = operation == "equal" and not dtype.is_float
+        return builder.compare(("" if signless else family) + _PREDICATES[operation], *operands)
     if dtype.is_float:
         return rounded(_on_floats(operation, operands, strict), dtype)
     return _on_integers(operation, operands, dtype.kind == "int")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from kilnc.runtime import abi
 from kilnc.te.primitives import identity
 
 
-class Emitter:
+class Emitter(ABC):
     """`scratch` gives the byte offset of each shared buffer, and of each in a thread's own part."""
 
     def __init__(self, builder: Builder, call: Value, scratch: Mapping[Buffer, Dim]) -> None:
@@ -63,8 +64,9 @@ class Emitter:
             case ir.Parallel():
                 self.parallel(statement)
 
+    @abstractmethod
     def parallel(self, statement: ir.Parallel) -> None:
-        raise NotImplementedError("only a kernel's own function may start tasks")
+        """Its body becomes a function of its own, which takes knowing the kernel's arguments."""
 
     def allocate(self, buffer: Buffer) -> None:
         if buffer.scope is Scope.STACK:

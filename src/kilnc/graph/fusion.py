@@ -60,10 +60,10 @@ def fuse(graph: Graph, placement: Placement, constants: bool = False) -> list[Gr
         own = list(reaches[node].values())
         if node.form is not Form.VIEW or node in pinned:
             free = len(own) == 1 and node not in pinned and not node.is_a(ops.copy)
-            if not (free and _absorb(node, own[0], graph, placement)):
+            if not (free and _absorb(node, own[0], placement)):
                 groups.append(Group(node))
                 own = [_Reach(groups[-1], tuple(range(node.rank)))]
-                _begin(node, own[0], graph, placement)
+                _begin(node, own[0], placement)
             own[0].group.members.add(node)
         for reach in own:
             for number, source in enumerate(node.inputs):
@@ -87,16 +87,12 @@ def _through(node: Operation, number: int, reach: _Reach, assembled: bool) -> _R
     instance, group, source = node.instance, reach.group, node.inputs[number]
     axes = tuple(None if axis is None else reach.axes[axis] for axis in instance.axis_maps[number])
     regroups_rows = node.is_a(ops.reshape) and source.shape[-1:] == node.shape[-1:]
-    elementwise = (
-        node.operator in ops.ELEMENTWISE or node.is_a(ops.copy)
-    ) and source.shape == node.shape
-    sealed = reach.sealed or assembled
+    pointwise = node.operator in ops.ELEMENTWISE or node.is_a(ops.copy)
+    elementwise = pointwise and source.shape == node.shape
+    rereads = node.form is Form.REDUCTION and not instance.reads_once[number]
+    sealed = reach.sealed or assembled or rereads or node.form is Form.TRANSFORM
     if node.form is Form.CONTRACTION:
         sealed = not (group.attends and number == 0 and _follows_stages(node))
-    elif node.form is Form.TRANSFORM or (
-        node.form is Form.REDUCTION and not instance.reads_once[number]
-    ):
-        sealed = True
     once = reach.once and instance.reads_once[number]
     return _Reach(group, axes, once, reach.aligned and (elementwise or regroups_rows), sealed)
 
@@ -113,13 +109,13 @@ def _follows_stages(product: Operation) -> bool:
     return isinstance(node, Operation) and node.form is Form.STAGES
 
 
-def _begin(node: Operation, reach: _Reach, graph: Graph, placement: Placement) -> None:
+def _begin(node: Operation, reach: _Reach, placement: Placement) -> None:
     """A root that fits no form still gets its kernel; it only takes in nothing more of weight."""
-    if node.form not in (Form.MAP, Form.VIEW) and not _absorb(node, reach, graph, placement):
+    if node.form not in (Form.MAP, Form.VIEW) and not _absorb(node, reach, placement):
         reach.group.anchored = True
 
 
-def _absorb(node: Operation, reach: _Reach, graph: Graph, placement: Placement) -> bool:
+def _absorb(node: Operation, reach: _Reach, placement: Placement) -> bool:
     """Whether `node` may join the group. If so, the group notes the form that it then has."""
     group = reach.group
     if reach.sealed or len(group.members) >= _MOST_MEMBERS:

@@ -18,9 +18,7 @@ from kilnc.target import CACHE_LINE
 
 Order = tuple[int, ...]
 
-_FEW_CHANNELS = (
-    8  # Below this, a convolution reads planes in place more cheaply than it transposes.
-)
+_FEW_CHANNELS = 8  # With fewer, reading planes in place costs a convolution less than a transpose.
 _FEW_ELEMENTS = 1024
 _UNLUCKY_PITCH = 512  # Bytes.
 
@@ -54,69 +52,72 @@ class Placement:
 
 def choose_layouts(graph: Graph) -> tuple[Graph, Placement]:
     """The graph gains a copy wherever a tensor is needed somewhere other than where it is."""
-    graph = _own_results(graph)
-    placement = Placement()
-    new: dict[Node, Node] = {}
+    placer = _Placer(_own_results(graph))
+    for node in placer.graph.nodes:
+        placer.new[node] = node
+        if isinstance(node, Operation) and not node.is_constant:
+            placer.new[node] = placer.place(node)
+    graph, placement = placer.graph.mapped(placer.new.__getitem__), placer.placement
+    pitches = {node: _padded_pitch(node, graph, placement) for node in graph.nodes}
+    placement.pitches = {node: pitch for node, pitch in pitches.items() if pitch}
+    return graph, placement
 
-    def copy(node: Node, order: Order, origins: tuple[str, ...]) -> Node:
-        duplicate = Operation(ops.copy, (node,), ())
-        duplicate.origins, duplicate.is_constant = origins, False
-        placement.orders[duplicate] = order
-        return duplicate
 
-    def lies_in(node: Node, order: Order) -> bool:
-        return placement.significant_order(node) == tuple(a for a in order if node.shape[a] != 1)
+@dataclass
+class _Placer:
+    graph: Graph
+    placement: Placement = field(default_factory=Placement)
+    new: dict[Node, Node] = field(default_factory=dict)
+    channels_last: dict[Node, Node] = field(default_factory=dict)  # Copies that readers can share.
 
-    converted: dict[Node, Node] = {}
-    for old in graph.nodes:
-        new[old] = old
-        if not isinstance(old, Operation) or old.is_constant:
-            continue
-        inputs = [new[source] for source in old.inputs]
-        if _wants_channels_last(old) and not lies_in(
-            inputs[0], order := _channels_last(inputs[0].rank)
-        ):
-            inputs[0] = converted.setdefault(inputs[0], copy(inputs[0], order, old.origins))
-        order = _order(old, inputs, graph, placement)
-        starts = _window_starts(old, graph)
-        for number in range(len(starts)):
-            piece = inputs[number]
-            taken = piece in placement.windows or piece in inputs[:number]
-            if (
-                taken
-                or old.inputs[number] in graph.results
-                or not (_is_computed(piece) and lies_in(piece, order))
-            ):
-                inputs[number] = copy(piece, order, old.origins)
-        node = new[old] = old.with_inputs(inputs)
+    def place(self, old: Operation) -> Operation:
+        placement, inputs = self.placement, [self.new[source] for source in old.inputs]
+        if _wants_channels_last(old):
+            image, wanted = inputs[0], _channels_last(inputs[0].rank)
+            if not self.lies_in(image, wanted):
+                inputs[0] = self.channels_last.setdefault(image, self.copy(image, wanted, old))
+        order = _order(old, inputs, self.graph, placement)
+        starts = _window_starts(old, self.graph)
+        for number, piece in enumerate(inputs[: len(starts)]):
+            is_result = old.inputs[number] in self.graph.results
+            has_home = is_result or piece in placement.windows or piece in inputs[:number]
+            if has_home or not (_is_computed(piece) and self.lies_in(piece, order)):
+                inputs[number] = self.copy(piece, order, old)
+        node = old.with_inputs(inputs)
         node.is_constant = False
         placement.orders[node] = order
-        if starts:
+        for piece, start in zip(inputs, starts, strict=False):
             placement.assembled.add(node)
-            placement.windows.update(
-                (piece, (node, at)) for piece, at in zip(inputs, starts, strict=False)
-            )
-    graph = graph.mapped(new.__getitem__)
-    placement.pitches = {
-        node: pitch for node in graph.nodes if (pitch := _padded_pitch(node, graph, placement))
-    }
-    return graph, placement
+            placement.windows[piece] = node, start
+        return node
+
+    def lies_in(self, node: Node, order: Order) -> bool:
+        significant = tuple(axis for axis in order if node.shape[axis] != 1)
+        return self.placement.significant_order(node) == significant
+
+    def copy(self, node: Node, order: Order, reader: Operation) -> Node:
+        duplicate = _run_time_copy(node)
+        duplicate.origins, self.placement.orders[duplicate] = reader.origins, order
+        return duplicate
+
+
+def _run_time_copy(node: Node) -> Operation:
+    """Even of a constant: it has to land in the arena, or in the caller's array."""
+    duplicate = Operation(ops.copy, (node,), ())
+    duplicate.is_constant = False
+    return duplicate
 
 
 def _padded_pitch(node: Node, graph: Graph, placement: Placement) -> int | None:
     """Rows a large power of two apart fall into the same few cache sets, and evict each other."""
-    if (
-        not _is_computed(node)
-        or node in graph.results
-        or len(placement.significant_order(node)) < 2
-    ):
+    has_rows = len(placement.significant_order(node)) > 1
+    if not has_rows or not _is_computed(node) or node in graph.results:
         return None
     length = node.shape[placement.order(node)[-1]]
     if not isinstance(length, int) or length * node.dtype.bytes % _UNLUCKY_PITCH or not length:
         return None
-    return (
-        length + CACHE_LINE // node.dtype.bytes if _rows_stay_whole(node, length, graph) else None
-    )
+    padded = length + CACHE_LINE // node.dtype.bytes
+    return padded if _rows_stay_whole(node, length, graph) else None
 
 
 def _rows_stay_whole(node: Node, length: int, graph: Graph) -> bool:
@@ -140,8 +141,7 @@ def _own_results(graph: Graph) -> Graph:
 
     def own(node: Node) -> Node:
         if node in seen or not _is_computed(node):
-            node = Operation(ops.copy, (node,), ())
-            node.is_constant = False
+            node = _run_time_copy(node)
         seen.add(node)
         return node
 
@@ -165,19 +165,15 @@ def _order(node: Operation, inputs: list[Node], graph: Graph, placement: Placeme
     if node.form is Form.VIEW:
         return _view_order(node, placement.order(inputs[0])) if inputs else plain
     feeds_convolution = any(_wants_channels_last(r) and r.inputs[0] is node for r in readers)
-    if node.is_a(ops.convolve, ops.winograd_result) or (
-        feeds_convolution and node.form is not Form.CONTRACTION
-    ):
+    is_convolution = node.is_a(ops.convolve, ops.winograd_result)
+    if is_convolution or (feeds_convolution and node.form is not Form.CONTRACTION):
         return _channels_last(node.rank)
     order = plain
     if node.form is not Form.CONTRACTION:
         alike = (placement.order(source) for source in inputs if source.rank == node.rank)
         order = next((other for other in alike if other != plain), plain)
-    if (
-        len(readers) == 1
-        and readers[0].is_a(ops.transpose)
-        and readers[0]["order"][-1] == order[-1]
-    ):
+    transposed = len(readers) == 1 and readers[0].is_a(ops.transpose)
+    if transposed and readers[0]["order"][-1] == order[-1]:
         return tuple(readers[0]["order"])
     return order
 

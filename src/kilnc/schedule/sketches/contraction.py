@@ -35,6 +35,7 @@ from kilnc.schedule.sketches.units import (
 
 _LONGEST_UNROLLED_WINDOW = 7
 _UNROLLED_EPILOGUE_COST = 12
+_ANY_ROWS = 840  # Stands for an open number: a multiple of every tile, so that it favours none.
 _DIVISION_CYCLES = 3  # To find where a row starts, when rows are not evenly spaced.
 
 
@@ -176,21 +177,26 @@ def _fuse_rows(form: _Contraction) -> Loop | None:
 def _register_tile(form: _Contraction, problem: Problem) -> RegisterTile:
     draft, target = form.draft, form.draft.target
     options = tiles.register_tiles(problem, target)
-    packed = draft.panels.get(form.panel_operand.source.name)
-    if packed:  # Another variant has fixed the layout.
-        options = [tile for tile in options if tile.vectors * target.lanes % packed == 0] or options
+    if packed := draft.packed.get(form.panel_operand.source.name):  # By another variant.
+        ((_, width),) = packed.blocks
+        options = [tile for tile in options if tile.vectors * target.lanes % width == 0] or options
     elif not problem.broadcast:
         options = [tile for tile in options if tile.vectors <= 2 and tile.leaves_room(target)]
     elif problem.rows > 1 and form.rows and not isinstance(form.rows[0].axis.extent, int):
-        problem = replace(problem, rows=840)  # No remainder is likelier than another.
-    row_count = form.rows[0].axis.extent if form.rows else 1
-    if form.unit.is_root and problem.rows > 1 and (symbols := dims.symbols([row_count])):
-        one_row = SpecialCase(dims.at_least(1, row_count), {symbol.name: 1 for symbol in symbols})
-        if problem.broadcast and dims.evaluate(row_count, one_row.sizes) == 1:
-            draft.special_cases.append(one_row)
+        problem = replace(problem, rows=_ANY_ROWS)
+    if form.unit.is_root and problem.broadcast and problem.rows > 1:
+        _single_out_one_row(draft, form.rows[0].axis.extent)
     return draft.choose(
         f"{form.sums.name}.tile", options, lambda tile: tiles.tile_cycles(problem, tile, target)
     )
+
+
+def _single_out_one_row(draft: Draft, rows: dims.Dim) -> None:
+    """A lone token or sample needs a wider tile to keep the machine busy. A lone pixel is rare."""
+    symbols = dims.symbols([rows])
+    if 0 < len(symbols) <= 2 and rows == dims.product(symbol.dim for symbol in symbols):
+        ones = {symbol.name: 1 for symbol in symbols}
+        draft.special_cases.append(SpecialCase(dims.at_least(1, rows), ones))
 
 
 def _lay_out_panels(form: _Contraction, tile: RegisterTile) -> Stage | None:
@@ -200,28 +206,27 @@ def _lay_out_panels(form: _Contraction, tile: RegisterTile) -> Stage | None:
     width = tile.vectors * draft.target.lanes
     summed = [loop.axis for loop in sums.loops if sums.reduces(loop)]
 
-    def panel_tag(indices: dims.Shape, width: int) -> str:
+    def panel_tag(indices: dims.Shape) -> Tag:
         def place(position: int) -> int:
             used = dims.atoms(indices[position])
             inner = [1 + number for number, axis in enumerate(summed) if axis in used]
             return 0 if column in used else max(inner, default=-1)
 
         order = tuple(sorted(range(len(indices)), key=place))
-        return str(Tag(order, ((indices.index(column.dim), width),)))
+        return Tag(order, ((indices.index(column.dim), width),))
 
     if _is_packable_constant(form):
-        width = draft.panels.setdefault(load.source.name, width)
-        draft.do(steps.StoreAs(load.source.name, panel_tag(load.indices, width)))
+        tag = draft.packed.setdefault(load.source.name, panel_tag(load.indices))
+        draft.do(steps.StoreAs(load.source.name, str(tag)))
         return None
-    few_rows = form.extent(form.rows) <= 2 * tile.rows and not dims.symbols(
-        loop.axis.extent for loop in form.rows
-    )
+    is_fixed = not dims.symbols(loop.axis.extent for loop in form.rows)
+    few_rows = is_fixed and form.extent(form.rows) <= 2 * tile.rows
     if few_rows and draft.nest.stride(load, column) == 1:
         return None
     name = draft.fresh_name(f"{load.source.name}.panels")
     same_name = [other for other in sums.value.loads if other.source is load.source]
     draft.do(steps.CacheRead(sums.name, load.source.name, name, same_name.index(load)))
-    draft.do(steps.StoreAs(name, panel_tag(form.panel_operand.indices, width)))
+    draft.do(steps.StoreAs(name, str(panel_tag(form.panel_operand.indices))))
     return draft.nest.stage(name)
 
 
@@ -229,7 +234,7 @@ def _nest_loops(
     form: _Contraction, row: Loop | None, problem: Problem, tile: RegisterTile, packer: Stage | None
 ) -> None:
     draft, unit, sums, result = form.draft, form.unit, form.sums, form.unit.result
-    _target, width = draft.target, tile.vectors * draft.target.lanes
+    width = tile.vectors * draft.target.lanes
     panel, lanes = draft.split(result, form.column, width, "panel")
     row_tile, row_in_tile = draft.split(result, row, tile.rows, "tile") if row else (None, None)
     tasks: list[Loop] = []
@@ -259,7 +264,7 @@ def _nest_loops(
         _nest_packer(form, packer, unit.shelf or panel, width)
     elif innermost and row_tile in serial and panel in tasks and problem.rows > tile.rows:
         weights = form.panel_operand.source.name
-        if weights in draft.panels and problem.broadcast:
+        if weights in draft.packed and problem.broadcast:
             draft.do(steps.Prefetch(sums.name, innermost.name, weights, result.name, panel.name))
 
 
@@ -267,10 +272,7 @@ def _prefetch_epilogue(form: _Contraction, tile: Loop, problem: Problem) -> None
     """Have the tile's part of the result, and of a residual, arrive while its sums are formed."""
     draft, result = form.draft, form.unit.result
     size = problem.batch * problem.rows * problem.columns * result.tensor.dtype.bytes
-    options = (False, True)
-    if not draft.choose(
-        f"{result.name}.prefetch", options, lambda on: on != (size > draft.target.level2_bytes / 2)
-    ):
+    if not draft.decide(f"{result.name}.prefetch", size > draft.target.level2_bytes / 2):
         return
     axes = [loop.axis for loop in (*form.rows, form.column)]
     tiled = [load.source for load in result.value.loads if all(axis in load.atoms for axis in axes)]
@@ -311,10 +313,9 @@ def _nest_sums(
     for loop in tile[:-1]:
         draft.unroll(sums, loop)
     draft.vectorize(sums, tile[-1])
-    if summed and dims.limits(summed[-1].axis.extent)[1] <= _LONGEST_UNROLLED_WINDOW:
-        fits = size.leaves_room(draft.target)
-        if draft.choose(f"{sums.name}.unroll_window", (False, True), lambda on: on != fits):
-            draft.unroll(sums, summed.pop())
+    is_window = summed and dims.limits(summed[-1].axis.extent)[1] <= _LONGEST_UNROLLED_WINDOW
+    if is_window and draft.decide(f"{sums.name}.unroll_window", size.leaves_room(draft.target)):
+        draft.unroll(sums, summed.pop())
     return summed[-1] if summed else None
 
 

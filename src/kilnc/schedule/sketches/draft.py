@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 
 from kilnc import dims, te
 from kilnc.dims import Condition, Dim, Variable
+from kilnc.layout import Tag
 from kilnc.schedule import steps
 from kilnc.schedule.definition import Definition
 from kilnc.schedule.nest import Loop, Nest, Stage
@@ -41,7 +42,7 @@ class Draft:
     target: Target
     choose: Chooser
     assumed: Mapping[str, int] = field(default_factory=dict)  # In place of typical sizes.
-    panels: dict[str, int] = field(default_factory=dict)  # Widths that constants are packed in.
+    packed: dict[str, Tag] = field(default_factory=dict)  # Constants, alike in all variants.
     steps: list[Step] = field(default_factory=list)
     special_cases: list[SpecialCase] = field(default_factory=list)
 
@@ -64,6 +65,10 @@ class Draft:
         if symbols and self.estimate(rows) < _MANY_ROWS / 4:
             grown = symbols[0].typical * _MANY_ROWS // self.estimate(rows)
             self.assumed = {**self.assumed, symbols[0].name: grown}
+
+    def decide(self, name: str, likely: bool) -> bool:
+        """An open choice between yes and no."""
+        return self.choose(name, (False, True), lambda answer: answer != likely)
 
     def do(self, step: Step) -> None:
         step.apply(self.nest)
