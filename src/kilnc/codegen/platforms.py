@@ -9,6 +9,7 @@ from kilnc.codegen.builder import Builder
 from kilnc.target import Target
 
 MONOTONIC_CLOCK = time.CLOCK_MONOTONIC
+HUGE_PAGE = 2 << 20
 HUGE_PAGE_ADVICE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)
 
 

@@ -25,7 +25,6 @@ from kilnc.target import Target
 
 _SPIN_NANOSECONDS = 2_000_000  # Outlasts a serial kernel, and the gap between back-to-back calls.
 _YIELD_NANOSECONDS = 100_000  # Beyond this, the wait may be for a thread that needs this core.
-_HUGE_PAGE = 2 << 20
 _LARGEST_BLOCK = 1 << 46
 
 # A range is `threads << 48 | end << 24 | next`, in units of `grain` tasks.
@@ -256,8 +255,8 @@ def _reserve(builder: Builder, target: Target) -> None:
         builder.ret(null)
     with builder.when(wanted >= builder.load(block.word(1))):
         builder.call("@release", "void", [block])
-        huge = wanted >= _HUGE_PAGE // 2
-        unit = builder.select(huge, _HUGE_PAGE, abi.ALIGNMENT)
+        huge = wanted >= platforms.HUGE_PAGE // 2
+        unit = builder.select(huge, platforms.HUGE_PAGE, abi.ALIGNMENT)
         capacity = (wanted // unit + 1) * unit
         address = builder.variable("ptr")
         with builder.when(

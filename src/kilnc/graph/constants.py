@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from kilnc import dims
+from kilnc.codegen.platforms import HUGE_PAGE, HUGE_PAGE_ADVICE
 from kilnc.dtypes import Array
 from kilnc.errors import InputError, ModelError
 from kilnc.graph.calls import Call, KernelLibrary
@@ -24,8 +25,6 @@ from kilnc.kernels import Kernel, LoadedKernel
 from kilnc.layout import Layout, Tag, reorder
 from kilnc.runtime import abi
 from kilnc.target import find_target
-
-_HUGE_PAGE = 2 << 20
 
 
 @dataclass
@@ -113,14 +112,14 @@ def pack_weights(
 def _allocate(size: int) -> Array:
     """Zeroed, and in huge pages where the system has them: weights are streamed on every call."""
     try:
-        memory = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except (OSError, OverflowError):
         raise ModelError(
             f"The model's constants need {size} bytes, which do not fit in memory."
         ) from None
-    if size >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+    if size >= HUGE_PAGE and HUGE_PAGE_ADVICE is not None:
         with contextlib.suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
+            memory.madvise(HUGE_PAGE_ADVICE)
     whole = np.frombuffer(memory, np.uint8)
-    start = -whole.ctypes.data % _HUGE_PAGE
+    start = -whole.ctypes.data % HUGE_PAGE
     return whole[start : start + size]
