@@ -1,10 +1,12 @@
 import os
-from dataclasses import replace
 
+import emulation
 import pytest
 from hypothesis import HealthCheck, settings
 
 from kilnc import target
+from kilnc.codegen import machine
+from kilnc.kernels import cache
 
 settings.register_profile(
     "seeded",
@@ -24,17 +26,40 @@ def private_cache(tmp_path_factory):
     os.environ.pop("KILNC_NUM_THREADS", None)
 
 
+def _runnable(name, monkeypatch):
+    """Where a target cannot run, its schedules and its IR still do: LLVM splits 16-lane vectors for
+    the instructions that this machine has, and those for bfloat16 are emulated."""
+    if not target.find_target(name).missing_features():
+        return name
+    host, prepare = target.find_target(), machine._prepare
+
+    def prepare_for_host(module, wanted, optimize):
+        if wanted.name == name:
+            return prepare(emulation.emulated(str(module)), host, optimize)
+        return prepare(module, wanted, optimize)
+
+    wanted = target.find_target(name).features
+    missing_features = target.missing_features
+    monkeypatch.setattr(machine, "_prepare", prepare_for_host)
+    monkeypatch.setattr(cache, "_compiler_fingerprint", lambda: "emulated")
+    # "host" must still mean what it did, so it comes first.
+    monkeypatch.setattr(target, "LEVELS", sorted(target.LEVELS, key=lambda one: one.name == name))
+    monkeypatch.setattr(
+        target,
+        "missing_features",
+        lambda needed: [] if needed == wanted else missing_features(needed),
+    )
+    return name
+
+
 @pytest.fixture(params=[*X86_LEVELS, "portable"])
 def level(request, monkeypatch):
-    """The name of each target. Where AVX-512 cannot run, its schedules and its 16-lane IR still
-    do: LLVM splits the vectors for the instructions that this machine has."""
-    described = target.find_target(request.param)
-    if described.missing_features():
-        host = target.find_target()
-        stand_in = replace(
-            described, architecture=host.architecture, cpu=host.cpu, features=host.features
-        )
-        levels = [stand_in if one.name == stand_in.name else one for one in target.LEVELS]
-        # The real levels come first, so that "host" still means what it did.
-        monkeypatch.setattr(target, "LEVELS", sorted(levels, key=lambda one: one is stand_in))
-    return request.param
+    return _runnable(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["x86-64-v4-bf16", "x86-64-v4-amx"])
+def bfloat16_level(request, monkeypatch):
+    yield _runnable(request.param, monkeypatch)
+    faults, emulation.UNIT.faults = emulation.UNIT.faults, []
+    assert not faults
+    assert not emulation.UNIT.tiles_of, "a thread was left holding tiles"

@@ -12,6 +12,7 @@ from kilnc.errors import (
     ArtifactError,
     InputError,
     KilnError,
+    KilnWarning,
     ModelError,
     UnsupportedError,
 )
@@ -25,6 +26,7 @@ __all__ = [
     "ArtifactError",
     "InputError",
     "KilnError",
+    "KilnWarning",
     "Model",
     "ModelError",
     "Region",

@@ -27,3 +27,7 @@ class ExpressionError(KilnError):
 
 class ScheduleError(KilnError):
     """A schedule step is illegal for the kernel it is applied to."""
+
+
+class KilnWarning(UserWarning):
+    """The result is right, but it was not made in the way that was asked for."""

@@ -16,6 +16,7 @@ from kilnc.graph.constants import Evaluator, pack_weights, plan_weights
 from kilnc.graph.convolutions import winograd_rule
 from kilnc.graph.fusion import fuse
 from kilnc.graph.layouts import choose_layouts
+from kilnc.graph.precision import round_products
 from kilnc.graph.program import Program, sequence
 from kilnc.graph.pruning import prune_rows
 from kilnc.graph.rewriting import rewrite
@@ -40,6 +41,7 @@ class Compilation:
 def compile_graph(
     graph: Graph,
     target: Target,
+    bfloat16: bool,
     evaluator: Evaluator,
     nodes: Sequence[str] = (),
     folded_inputs: Sequence[str] = (),
@@ -48,7 +50,9 @@ def compile_graph(
     graph = rewrite(graph, algebra.RULES)
     graph = prune_rows(graph)
     # After the rules above, which fold batch norms into weights that are still 3 x 3.
-    graph = rewrite(graph, [winograd_rule(target)])
+    graph = rewrite(graph, [winograd_rule(target, bfloat16)])
+    if bfloat16:
+        graph = round_products(graph)
     # Layouts come before fusion, which must know along which axes a kernel's rows lie.
     graph, placement = choose_layouts(graph)
     calls = KernelLibrary(target).calls(fuse(graph, placement), placement)

@@ -2,16 +2,45 @@
 
 from __future__ import annotations
 
+import ctypes
 import platform
+import sys
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from kilnc import dtypes
+from kilnc.dtypes import DType
 from kilnc.errors import UnsupportedError
 
 CACHE_LINE = 64
+WORD = 4  # Bytes in a vector lane. Narrow elements share one.
+
+
+@dataclass(frozen=True)
+class Dot:
+    """An instruction that multiplies words of narrow elements pair by pair, and adds them up.
+
+    A vector one takes a word for each lane. A matrix one does as much for each of `rows` rows and
+    `words` words, in registers of its own that hold two by two such tiles.
+    """
+
+    name: str
+    operands: tuple[DType, DType]
+    result: DType
+    rows: int = 1
+    words: int = 1
+
+    @property
+    def group(self) -> int:
+        """How many elements share a word."""
+        return WORD // self.operands[0].bytes
+
+    @property
+    def depth(self) -> int:
+        return self.group * self.words
 
 
 @dataclass(frozen=True)
@@ -23,6 +52,7 @@ class Target:
     vector_bytes: int
     registers: int  # Vector registers.
     fused_multiply_add: bool
+    dots: tuple[Dot, ...] = ()
     tune: str = "generic"  # Whose pipeline LLVM orders instructions for; enables none.
     level1_bytes: int = 32 << 10
     level2_bytes: int = 512 << 10
@@ -31,7 +61,15 @@ class Target:
     @property
     def lanes(self) -> int:
         """How many 32-bit elements a vector register holds."""
-        return self.vector_bytes // 4
+        return self.vector_bytes // WORD
+
+    def dot(self, left: DType, right: DType, result: DType, matrix: bool = False) -> Dot | None:
+        wanted = (left, right), result, matrix
+        return next((d for d in self.dots if (d.operands, d.result, d.rows > 1) == wanted), None)
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.dot(dtypes.bfloat16, dtypes.bfloat16, dtypes.float32) is not None
 
     @property
     def triple(self) -> str:
@@ -49,9 +87,18 @@ _V2 = ("cx16", "popcnt", "sahf", "sse3", "ssse3", "sse4.1", "sse4.2")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
+_BF16 = (*_V4, "avx512bf16")
+_AMX = (*_BF16, "amx-tile", "amx-bf16")
+
+_AVX512 = Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, True, level2_bytes=1 << 20)
+_VECTOR_DOT = Dot("vdpbf16ps", (dtypes.bfloat16, dtypes.bfloat16), dtypes.float32)
+_MATRIX_DOT = replace(_VECTOR_DOT, name="tdpbf16ps", rows=16, words=16)
+
 # Best first.
 LEVELS = (
-    Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, True, level2_bytes=1 << 20),
+    replace(_AVX512, name="x86-64-v4-amx", features=_AMX, dots=(_VECTOR_DOT, _MATRIX_DOT)),
+    replace(_AVX512, name="x86-64-v4-bf16", features=_BF16, dots=(_VECTOR_DOT,)),
+    _AVX512,
     Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 16, True),
     Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 16, False),
     Target("aarch64", "aarch64", "generic", (), 16, 32, True),
@@ -78,7 +125,19 @@ def host_features() -> frozenset[str]:
 
 
 def missing_features(needed: tuple[str, ...]) -> list[str]:
-    return [feature for feature in needed if feature not in host_features()]
+    missing = [feature for feature in needed if feature not in host_features()]
+    if not missing and "amx-tile" in needed and not _may_use_tiles():
+        return ["the system's permission to use AMX"]
+    return missing
+
+
+@cache
+def _may_use_tiles() -> bool:
+    """Linux kills a process that touches AMX's registers without having asked for them."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    if sys.platform != "linux":
+        return False
+    return not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
 
 
 @cache
@@ -96,11 +155,15 @@ def _host_caches() -> dict[str, int]:
     return sizes
 
 
-def find_target(name: str = "host", threads: int = 1) -> Target:
-    """The target called `name`. One that runs here is tuned to this machine's caches."""
+def find_target(name: str = "host", threads: int = 1, dots: bool = False) -> Target:
+    """The target called `name`. One that runs here is tuned to this machine's caches.
+
+    The host includes its dot instructions only if asked: code without them runs on more machines.
+    """
     known = {target.name: target for target in (*LEVELS, portable())}
     if name == "host":
-        target = next(target for target in known.values() if not target.missing_features())
+        candidates = (target for target in known.values() if dots or not target.dots)
+        target = next(target for target in candidates if not target.missing_features())
     elif name in known:
         target = known[name]
     else:

@@ -26,7 +26,8 @@ def compile(
         shapes: Shapes of inputs by name. A named size that one of them fixes is fixed in every
             input; the others stay symbolic, and one compile serves all their values.
         target: `"host"`, or a level of CPU such as `"x86-64-v3"`.
-        precision: `"f32"`: the model's own types.
+        precision: `"f32"`: the model's own types. `"bf16"` rounds the operands of products to
+            bfloat16; a CPU with no instruction for those gets f32, and a `KilnWarning`.
         threads: At most this many run a call. By default `KILNC_NUM_THREADS`, or all we may use.
         backends: `["native"]`.
 

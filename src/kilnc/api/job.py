@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from kilnc import frontend, pipeline
 from kilnc.dtypes import Array
-from kilnc.errors import UnsupportedError
+from kilnc.errors import KilnWarning, UnsupportedError
 from kilnc.frontend.inputs import Shapes
 from kilnc.graph.constants import Evaluator
 from kilnc.kernels import Progress
 from kilnc.runtime.pool import thread_count
-from kilnc.target import Target, find_target
+from kilnc.target import LEVELS, Target, find_target
 
 # Expressions are interned in one table, and LLVM runs on one thread at a time anyway.
 _lock = threading.RLock()
@@ -24,6 +25,7 @@ class Job:
     source: frontend.Source
     shapes: Shapes
     target: Target
+    bfloat16: bool = False
 
     @staticmethod
     def of(
@@ -34,12 +36,17 @@ class Job:
         threads: int | None = None,
         backends: Sequence[str] | None = None,
     ) -> Job:
-        if precision != "f32":
-            raise UnsupportedError(f"The precision {precision!r} is not supported. Use 'f32'.")
+        if precision not in ("f32", "bf16"):
+            raise UnsupportedError(f"Unknown precision {precision!r}. Use 'f32' or 'bf16'.")
         if backends is not None and backends not in ("native", ["native"], ("native",)):
             raise UnsupportedError(f"The backends {backends!r} are not supported. Use ['native'].")
-        described = find_target(str(target).lower(), thread_count(threads))
-        return Job(frontend.read_source(model), {} if shapes is None else shapes, described)
+        name, bfloat16 = str(target).lower(), precision == "bf16"
+        described = find_target(name, thread_count(threads), dots=bfloat16)
+        source = frontend.read_source(model)
+        if bfloat16 and not described.has_bfloat16:
+            warnings.warn(_without_bfloat16(name), KilnWarning, stacklevel=3)
+        shapes = {} if shapes is None else shapes
+        return Job(source, shapes, described, bfloat16 and described.has_bfloat16)
 
     def run(
         self,
@@ -57,5 +64,20 @@ class Job:
                 self.source, self.shapes, evaluator, values, overridden
             )
             return pipeline.compile_graph(
-                imported.graph, self.target, evaluator, imported.nodes, folded, progress
+                imported.graph,
+                self.target,
+                self.bfloat16,
+                evaluator,
+                imported.nodes,
+                folded,
+                progress,
             )
+
+
+def _without_bfloat16(target: str) -> str:
+    lacking = "This CPU" if target == "host" else f"The target {target}"
+    able = " and ".join(level.name for level in LEVELS if level.has_bfloat16)
+    return (
+        f"{lacking} has no bfloat16 dot instruction, so the model is compiled in f32. "
+        f"The targets {able} have one."
+    )

@@ -10,6 +10,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from kilnc.target import Target
+
 Lines: TypeAlias = "list[str | Lines]"  # A nested list is a gap that can be filled in later.
 Operand: TypeAlias = "Value | int | float"
 
@@ -101,6 +103,19 @@ class Value:
         text = f"{conversion} {self} to {vector_type(element, self.lanes)}"
         return self.builder.value(element, self.lanes, text)
 
+    def reinterpreted(self, element: str, lanes: int) -> Value:
+        return self.builder.value(
+            element, lanes, f"bitcast {self} to {vector_type(element, lanes)}"
+        )
+
+    def resized(self, lanes: int) -> Value:
+        """The first so many lanes, repeating if there are fewer."""
+        if self.lanes in (1, lanes):
+            return self.builder.splat(self, lanes)
+        if lanes == 1:
+            return self.builder.extract(self, 0)
+        return self.builder.shuffle(self, self, [lane % self.lanes for lane in range(lanes)])
+
     def intrinsic(self, name: str, *others: Operand) -> Value:
         """An LLVM intrinsic whose operands and result all have this type."""
         operands = self.builder.alike(self, *others)
@@ -115,7 +130,8 @@ class Value:
 
 
 class Module:
-    def __init__(self, attributes: str) -> None:
+    def __init__(self, target: Target, attributes: str) -> None:
+        self.target = target
         self.attributes = attributes
         self.declarations: dict[str, str] = {}
         self.definitions: list[str] = []

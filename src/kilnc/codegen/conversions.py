@@ -6,7 +6,11 @@ integer arithmetic, because LLVM's own conversions may call helpers that no libr
 
 from __future__ import annotations
 
+from functools import reduce
+from operator import or_
+
 from kilnc import dtypes
+from kilnc.codegen import x86
 from kilnc.codegen.builder import Value
 from kilnc.dtypes import DType
 from kilnc.errors import UnsupportedError
@@ -40,19 +44,32 @@ def to_memory(value: Value, dtype: DType) -> Value:
         case dtypes.bool_:
             return value.to("zext", "i8")
         case dtypes.bfloat16:
-            bits = value.to("bitcast", "i32")
-            nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-            quiet = (bits >> 16) | 0x40
-            return value.builder.select(value.equals(value), nearest, quiet).to("trunc", "i16")
+            return (value.to("bitcast", "i32") >> 16).to("trunc", "i16")
         case dtypes.float16:
             return _to_half(value).to("trunc", "i16")
     return value
 
 
+def word(parts: list[Value], dtype: DType) -> Value:
+    """Narrow elements as they lie side by side in memory."""
+    images = (to_memory(part, dtype).to("zext", "i32") for part in parts)
+    return reduce(or_, (image << at * dtype.bits for at, image in enumerate(images)))
+
+
 def rounded(value: Value, dtype: DType) -> Value:
     """A result that was computed in 32 bits, as a 16-bit float would hold it."""
-    narrow = dtype.is_float and dtype.bits == 16
-    return from_memory(to_memory(value, dtype), dtype) if narrow else value
+    if dtype is dtypes.bfloat16:
+        return from_memory(_to_bfloat16(value), dtype)
+    return from_memory(to_memory(value, dtype), dtype) if dtype is dtypes.float16 else value
+
+
+def _to_bfloat16(value: Value) -> Value:
+    if value.builder.module.target.has_bfloat16:
+        return x86.vcvtneps2bf16(value)
+    bits = value.to("bitcast", "i32")
+    nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    quiet = (bits >> 16) | 0x40
+    return value.builder.select(value.equals(value), nearest, quiet).to("trunc", "i16")
 
 
 def _from_half(bits: Value) -> Value:

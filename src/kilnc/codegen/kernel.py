@@ -37,7 +37,9 @@ def emit_kernel(function: Function, symbol: str, target: Target) -> tuple[Module
     )
     kernel = _Kernel(new_module(target), function, offsets, needs)
     with kernel.module.function(symbol, "void", ["ptr", "ptr"], linkage="") as builder:
-        _KernelEmitter(kernel, builder, thread=False).block(function.body)
+        emitter = _KernelEmitter(kernel, builder, thread=False)
+        emitter.block(function.body)
+        emitter.hand_over()
     return kernel.module, needs
 
 
@@ -90,6 +92,7 @@ class _KernelEmitter(Emitter):
                 if buffer.scope is Scope.SHARED:
                     emitter.allocate(buffer)
             emitter.tasks(statement)
+            emitter.hand_over()
         count = self.indices(dims.product(variable.extent for variable in statement.variables))
         runtime = builder.load(self.call.word(abi.Call.RUNTIME), "ptr")
         parallel_for = builder.load(runtime.word(abi.Runtime.PARALLEL_FOR), "ptr")

@@ -18,8 +18,9 @@ def new_module(target: Target) -> Module:
     # short loops into calls of memset and memcpy.
     bits = target.vector_bytes * 8
     return Module(
+        target,
         f'nounwind "no-builtins" "tune-cpu"="{target.tune}" '
-        f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+        f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"',
     )
 
 

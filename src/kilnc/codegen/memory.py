@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import TypeGuard
 
 from kilnc import dims
-from kilnc.codegen.builder import Builder, Value, alignment
+from kilnc.codegen.builder import Builder, Value
 from kilnc.codegen.conversions import from_memory, memory_type, register_type, to_memory
 from kilnc.codegen.indices import Indices
 from kilnc.dims import Dim, Variable
+from kilnc.dtypes import DType
 from kilnc.loops.ir import Buffer, Scope
+from kilnc.target import WORD
 
 
 @dataclass(frozen=True)
@@ -28,42 +31,61 @@ class Memory:
     pointers: dict[Buffer, Value] = field(default_factory=dict)
     registers: dict[tuple[Buffer, int], Value] = field(default_factory=dict)
 
-    def load(self, buffer: Buffer, offset: Dim, lanes: Lanes) -> Value:
+    def load(self, buffer: Buffer, offset: Dim, dtype: DType, lanes: Lanes) -> Value:
         """A scalar, if all lanes read the same element."""
         base, stride = _split(offset, lanes)
         count = 1 if stride == 0 else lanes.count
         if buffer.scope is Scope.REGISTER:
             return self.builder.load(
-                self.register(buffer, base, count), register_type(buffer.dtype), count
+                self.register(buffer, base, count), register_type(dtype), count
             )
-        element = memory_type(buffer.dtype)
+        element, run = memory_type(dtype), dtype.bytes // buffer.dtype.bytes
         # What inactive lanes read is never used, so only a read outside the buffer needs a mask.
-        mask = None if lanes.mask is None or dims.is_within(offset, buffer.elements) else lanes.mask
-        if stride in (0, 1):
-            stored = self._load_run(
+        mask = lanes.mask
+        if mask is not None and dims.is_within(offset, buffer.elements - run + 1):
+            mask = None
+        if stride in (0, run):
+            stored = self.load_run(
                 self._address(buffer, base), element, count, mask if stride else None
             )
+        elif self._shares_words(stride, dtype):
+            wide = self._spread_mask(mask, count, stride)
+            stored = self.load_run(self._address(buffer, base), element, wide.lanes, wide)
+            stored = self.builder.shuffle(stored, stored, range(0, wide.lanes, stride))
         elif stride is not None and mask is None:
-            stored = self._load_strided(self._address(buffer, base), element, count, stride)
+            stored = self._load_strided(buffer, base, element, count, stride)
         else:
             stored = self._gather(self._address(buffer, offset), element, mask)
-        return from_memory(stored, buffer.dtype)
+        return from_memory(stored, dtype)
 
-    def store(self, buffer: Buffer, offset: Dim, value: Value, lanes: Lanes) -> None:
-        builder = self.builder
+    def store(self, buffer: Buffer, offset: Dim, dtype: DType, value: Value, lanes: Lanes) -> None:
+        builder, mask = self.builder, lanes.mask
         base, stride = _split(offset, lanes)
         value = builder.splat(value, lanes.count)
         if buffer.scope is Scope.REGISTER:
             builder.store(value, self.register(buffer, base, lanes.count))
             return
-        stored = to_memory(value, buffer.dtype)
-        if lanes.count == 1 or (stride == 1 and lanes.mask is None):
+        stored, is_run = to_memory(value, dtype), stride == dtype.bytes // buffer.dtype.bytes
+        if lanes.count == 1 or (is_run and mask is None):
             builder.store(stored, self._address(buffer, base))
             return
-        address = self._address(buffer, base if stride == 1 else offset)
-        name = "store" if stride == 1 else "scatter"
-        arguments = [stored, address, self._mask(lanes.mask, lanes.count)]
-        self._masked(name, stored, address, arguments, "void")
+        if self._shares_words(stride, dtype):
+            mask, is_run = self._spread_mask(mask, lanes.count, stride), True
+            stored = builder.shuffle(stored, stored, [lane // stride for lane in range(mask.lanes)])
+        address = self._address(buffer, base if is_run else offset)
+        arguments = [stored, address, self._mask(mask, lanes.count)]
+        self._masked("store" if is_run else "scatter", stored, address, arguments, "void")
+
+    def _shares_words(self, stride: Dim | None, dtype: DType) -> TypeGuard[int]:
+        """Whether each lane has one narrow element of a word, which masks can pick out."""
+        has_masks = "avx512bw" in self.builder.module.target.features
+        return has_masks and stride in (2, 4) and stride * dtype.bytes == WORD
+
+    def _spread_mask(self, mask: Value | None, count: int, stride: int) -> Value:
+        lanes = [count if lane % stride else lane // stride for lane in range(count * stride)]
+        return self.builder.shuffle(
+            self._mask(mask, count), self.builder.constant(0, "i1", count), lanes
+        )
 
     def register(self, buffer: Buffer, offset: Dim, count: int) -> Value:
         assert isinstance(offset, int), f"{buffer.name} is in registers, but is indexed by {offset}"
@@ -84,12 +106,12 @@ class Memory:
         self, name: str, data: Value, address: Value, arguments: list[Value], result: str
     ) -> Value:
         callee = f"@llvm.masked.{name}.{data.suffix}.{address.suffix}"
-        aligned = f"align {alignment(data.element)} {address.name}"
+        aligned = f"align 1 {address.name}"  # A word may begin at any of its narrow elements.
         hinted = Value(self.builder, "ptr", address.lanes, aligned)
         arguments = [hinted if argument is address else argument for argument in arguments]
         return self.builder.call(callee, result, arguments, 1 if result == "void" else data.lanes)
 
-    def _load_run(self, address: Value, element: str, count: int, mask: Value | None) -> Value:
+    def load_run(self, address: Value, element: str, count: int, mask: Value | None) -> Value:
         if mask is None:
             return self.builder.load(address, element, count)
         zeros = self.builder.constant(0, element, count)
@@ -102,17 +124,23 @@ class Memory:
         arguments = [addresses, self._mask(mask, addresses.lanes), zeros]
         return self._masked("gather", zeros, addresses, arguments, element)
 
-    def _load_strided(self, address: Value, element: str, count: int, stride: Dim) -> Value:
-        builder = self.builder
+    def _load_strided(
+        self, buffer: Buffer, base: Dim, element: str, count: int, stride: Dim
+    ) -> Value:
+        builder, address, unit = (
+            self.builder,
+            self._address(buffer, base),
+            memory_type(buffer.dtype),
+        )
 
         def one_by_one() -> Value:
             result = Value(builder, element, count, "poison")
             for lane in range(count):
-                place = builder.offset(address, element, self.indices(stride * lane))
+                place = builder.offset(address, unit, self.indices(stride * lane))
                 result = builder.insert(result, builder.load(place, element), lane)
             return result
 
-        if isinstance(stride, int) or dims.limits(stride)[1] > 1:
+        if isinstance(stride, int) or dims.limits(stride)[1] > 1 or element != unit:
             return one_by_one()
         # A size that may turn out to be 1 and broadcast. It seldom does.
         result = builder.variable(element, count)

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from kilnc import dims, te
+from kilnc.codegen import x86
+from kilnc.codegen.amx import MatrixUnit
 from kilnc.codegen.arithmetic import operate
 from kilnc.codegen.builder import Builder, Value
-from kilnc.codegen.conversions import cast, memory_type, register_type
+from kilnc.codegen.conversions import cast, memory_type, register_type, word
 from kilnc.codegen.indices import Indices
 from kilnc.codegen.memory import Lanes, Memory
 from kilnc.dims import Dim
@@ -31,6 +33,12 @@ class Emitter(ABC):
         self.memory = Memory(builder, self.indices)
         self.lanes = Lanes()
         self.known: dict[te.Expr | te.Lookup, Value] = {}  # Within the current store.
+        self.matrix_unit: MatrixUnit | None = None
+
+    def hand_over(self) -> None:
+        """Before any other kernel's or task's code runs on this thread."""
+        if self.matrix_unit:
+            self.matrix_unit.release()
 
     def block(self, block: Block) -> None:
         for statement in block:
@@ -61,7 +69,14 @@ class Emitter(ABC):
                 builder.call("@llvm.prefetch.p0", "void", [address, read, into_level2, data])
             case ir.Transpose(buffer, lanes):
                 self.transpose(buffer, lanes)
+            case ir.MatrixSum(body=body):
+                self.matrix_unit = self.matrix_unit or MatrixUnit(builder, self.memory)
+                self.matrix_unit.sum(statement, lambda: self.block(body))
+            case ir.MatrixProduct():
+                assert self.matrix_unit is not None
+                self.matrix_unit.product(statement)
             case ir.Parallel():
+                self.hand_over()
                 self.parallel(statement)
 
     @abstractmethod
@@ -101,15 +116,15 @@ class Emitter(ABC):
         buffer, offset, lanes = store.buffer, store.offset, self.lanes
         value = self.value(store.value)
         if store.combine is None:
-            self.memory.store(buffer, offset, value, lanes)
+            self.memory.store(buffer, offset, store.value.dtype, value, lanes)
             return
         if lanes.variable is not None and lanes.variable not in dims.atoms(offset):
             value, lanes = self.across_lanes(store.combine, value, buffer), Lanes()
-        old = self.memory.load(buffer, offset, lanes)
+        old = self.memory.load(buffer, offset, buffer.dtype, lanes)
         new = operate(store.combine, [old, value], buffer.dtype, store.strict)
         if lanes.mask is not None and store.partial:
             new = self.builder.select(lanes.mask, new, old)
-        self.memory.store(buffer, offset, new, lanes)
+        self.memory.store(buffer, offset, buffer.dtype, new, lanes)
 
     def across_lanes(self, operation: str, value: Value, buffer: Buffer) -> Value:
         builder = self.builder
@@ -155,8 +170,12 @@ class Emitter(ABC):
                 return self.builder.constant(number, register_type(dtype))
             case te.IndexValue(index):
                 return self.indices(index)
-            case te.Load(Buffer() as buffer, (offset,)):
-                return self.memory.load(buffer, offset, self.lanes)
+            case te.Load(Buffer() as buffer, (offset,), dtype):
+                return self.memory.load(buffer, offset, dtype, self.lanes)
+            case te.Intrinsic("word", parts):
+                return word([self.value(part) for part in parts], parts[0].dtype)
+            case te.Intrinsic(name, operands):
+                return x86.DOTS[name](*map(self.value, operands))
             case te.Apply("cast", (operand,), dtype):
                 return cast(self.value(operand), operand.dtype, dtype)
             case te.Apply(operation, operands, _, strict):

@@ -16,12 +16,17 @@ _LEAST_CHANNELS = 32  # With fewer, the transforms' scalar overheads outweigh wh
 _LEAST_GAIN = 1.15  # Below this, the direct form's accuracy and smaller weights are worth more.
 
 
-def winograd_rule(target: Target) -> Rule:
+def winograd_rule(target: Target, bfloat16: bool) -> Rule:
+    """With `bfloat16`, its rival is a direct convolution in that type."""
+    advantage = _LEAST_GAIN
+    if bfloat16:
+        advantage *= max(dot.group * dot.rows for dot in target.dots)
+
     def use_winograd(node: Operation, graph: Graph) -> Node | None:
         if not _is_eligible(node) or node in graph.results:
             return None
         size = min(ops.TILE_SIZES, key=lambda size: _cycles(node, size, target))
-        pays = _cycles(node, size, target) * _LEAST_GAIN < _cycles(node, None, target)
+        pays = _cycles(node, size, target) * advantage < _cycles(node, None, target)
         return _by_winograd(node, size) if pays else None
 
     return use_winograd

@@ -84,7 +84,7 @@ class Kernel:
         return schedule.lower(self.definition, self.schedule, self.target.lanes)
 
     def _ready_loops(self) -> loops.Function:
-        return loops.run_passes(self._loops(), self.target.lanes)
+        return loops.run_passes(self._loops(), self.target)
 
     def show(self, level: str) -> str:
         """The kernel as "te", "schedule", "loops", "unrolled", "llvm" or "asm"."""

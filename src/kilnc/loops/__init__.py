@@ -6,22 +6,28 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kilnc.loops.ir import Block, Function
+from kilnc.loops.matrices import use_matrix_unit
 from kilnc.loops.printer import format_function
 from kilnc.loops.tails import separate_tails
 from kilnc.loops.transposes import shuffle_transposes
 from kilnc.loops.unrolling import unroll
 from kilnc.loops.verifier import VerificationError, verify
+from kilnc.loops.words import form_words
+from kilnc.target import Target
 
 __all__ = ["Function", "VerificationError", "format_function", "run_passes", "verify"]
 
 
-def run_passes(function: Function, lanes: int) -> Function:
+def run_passes(function: Function, target: Target) -> Function:
     passes: dict[str, Callable[[Block], Block]] = {
-        # First, since the others act on loops of constant extent.
+        # The matrix unit takes its sizes at run time, so its tiles need no versions.
+        "use_matrix_unit": lambda body: use_matrix_unit(body, target),
+        # Before the rest, which act on loops of constant extent.
         "separate_tails": separate_tails,
+        "form_words": lambda body: form_words(body, target),
         # Before unrolling, which dissolves the square that this looks for.
-        "shuffle_transposes": lambda body: shuffle_transposes(body, lanes),
-        "unroll": lambda body: unroll(body, lanes),
+        "shuffle_transposes": lambda body: shuffle_transposes(body, target.lanes),
+        "unroll": lambda body: unroll(body, target.lanes),
     }
     verify(function, "lowering")
     for name, run in passes.items():

@@ -10,8 +10,11 @@ from typing import TypeAlias
 from kilnc import dims, te
 from kilnc.dims import Atom, Condition, Dim, Shape, Symbol, Variable
 from kilnc.dtypes import DType
+from kilnc.target import Dot
 
-Statement: TypeAlias = "For | Parallel | If | Allocate | Store | Prefetch | Transpose"
+Statement: TypeAlias = (
+    "For | Parallel | If | Allocate | Store | Prefetch | Transpose | MatrixSum | MatrixProduct"
+)
 Block: TypeAlias = "tuple[Statement, ...]"
 
 
@@ -28,11 +31,12 @@ class Kind(StrEnum):
     PARALLEL = "parallel"
     UNROLLED = "unrolled"
     VECTOR = "vector"
+    TENSOR = "tensor"  # One dot instruction, with the loops in it. Failing that, it is unrolled.
 
     @property
     def is_static(self) -> bool:
         """Whether code is generated for each iteration, so that their number must be bounded."""
-        return self in (Kind.UNROLLED, Kind.VECTOR)
+        return self in (Kind.UNROLLED, Kind.VECTOR, Kind.TENSOR)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +90,7 @@ class Store:
     """`buffer[offset] = value`, or with an operation to `combine` by, `buffer[offset] += value`.
 
     In a vector loop that `offset` does not depend on, all lanes are combined into one element.
+    A value wider than the buffer's elements is the word that begins at `offset`.
     """
 
     buffer: Buffer
@@ -110,6 +115,38 @@ class Transpose:
 
     buffer: Buffer
     lanes: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Runs of elements, `pitch` apart."""
+
+    buffer: Buffer
+    offset: Dim
+    pitch: Dim
+
+    def map(self, function: Callable[[Dim], Dim]) -> Rows:
+        return Rows(self.buffer, function(self.offset), function(self.pitch))
+
+
+@dataclass(frozen=True)
+class MatrixSum:
+    """`result` becomes the sum of the products in `body`, formed in the matrix unit."""
+
+    dot: Dot
+    result: Rows
+    rows: Dim
+    columns: Dim
+    body: Block
+
+
+@dataclass(frozen=True)
+class MatrixProduct:
+    """Each row of `left` has `depth` elements. Each row of `right` has a word for each column."""
+
+    left: Rows
+    right: Rows
+    depth: Dim
 
 
 @dataclass(frozen=True)
@@ -139,7 +176,7 @@ def map_bodies(statement: Statement, function: Callable[[Block], Block]) -> Stat
     match statement:
         case If(condition, body, otherwise):
             return If(condition, function(body), function(otherwise))
-        case For() | Parallel() | Allocate():
+        case For() | Parallel() | Allocate() | MatrixSum():
             return replace(statement, body=function(statement.body))
     return statement
 
@@ -169,6 +206,11 @@ def substitute(block: Block, mapping: Mapping[Atom, Dim]) -> Block:
                 return (Store(buffer, index(offset), value, combine, strict, partial),)
             case Prefetch(buffer, byte):
                 return (Prefetch(buffer, index(byte)),)
+            case MatrixSum(dot, result, rows, columns, body):
+                shape = index(rows), index(columns)
+                return (MatrixSum(dot, result.map(index), *shape, substitute(body, mapping)),)
+            case MatrixProduct(left, right, depth):
+                return (MatrixProduct(left.map(index), right.map(index), index(depth)),)
         return (map_bodies(statement, lambda body: substitute(body, mapping)),)
 
     return concatenate(map(each, block))

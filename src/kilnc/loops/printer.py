@@ -23,6 +23,10 @@ def _declaration(buffer: Buffer) -> str:
     return f"{buffer.name}: {buffer.dtype}[{buffer.elements}]"
 
 
+def _rows(rows: ir.Rows) -> str:
+    return f"{rows.buffer.name}[{rows.offset}, pitch {rows.pitch}]"
+
+
 def _indented(block: Block) -> Iterator[str]:
     return (f"  {line}" for line in _lines(block))
 
@@ -53,3 +57,8 @@ def _lines(block: Block) -> Iterator[str]:
                 yield f"prefetch {buffer.name} at byte {byte}"
             case ir.Transpose(buffer, lanes):
                 yield f"transpose {buffer.name} as {lanes} x {lanes}"
+            case ir.MatrixSum(_, result, rows, columns, body):
+                yield f"{_rows(result)} = {rows} x {columns} matrix sum of:"
+                yield from _indented(body)
+            case ir.MatrixProduct(left, right, depth):
+                yield f"{_rows(left)} @ {_rows(right)}, to depth {depth}"

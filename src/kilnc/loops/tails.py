@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 
 from kilnc import dims
-from kilnc.dims import Dim, Minimum, Variable
+from kilnc.dims import Atom, Dim, Minimum, Variable
 from kilnc.loops import ir
 from kilnc.loops.ir import Block, For, Kind, Statement
 
@@ -55,9 +55,16 @@ def _tiles(block: Block) -> Iterator[tuple[Minimum, Kind]]:
     for statement in ir.walk(block):
         if isinstance(statement, For) and statement.kind.is_static:
             for monomial in dims.terms(statement.extent):
-                for atom in monomial:
+                for atom in map(_undivided, monomial):
                     if isinstance(atom, Minimum) and isinstance(atom.left, int) and atom.left > 0:
                         yield atom, statement.kind
+
+
+def _undivided(atom: Atom) -> Atom | None:
+    """A loop with a step counts `ceil(tile / step)` iterations."""
+    if isinstance(atom, dims.FloorDiv) and isinstance(atom.divisor, int):
+        return dims.as_atom(atom.value - dims.terms(atom.value).get((), 0))
+    return atom
 
 
 def _is_known(tile: Minimum, extents: Extents) -> bool:

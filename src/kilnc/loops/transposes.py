@@ -60,4 +60,5 @@ def _through_registers(rows: For, lanes: int) -> Statement:
 
 def _is_transposed(load: te.Load, row: Variable, column: Variable) -> bool:
     (offset,) = load.indices
-    return dims.stride(offset, row) == 1 and dims.stride(offset, column) not in (0, 1)
+    run = load.dtype.bytes // load.source.dtype.bytes  # More than one for a word.
+    return dims.stride(offset, row) == run and dims.stride(offset, column) not in (0, run)

@@ -24,7 +24,7 @@ def unroll(block: Block, lanes: int) -> Block:
         if isinstance(statement, For) and statement.kind is Kind.VECTOR:
             return _cut(statement, lanes)
         statement = ir.map_bodies(statement, lambda body: unroll(body, lanes))
-        if isinstance(statement, For) and statement.kind is Kind.UNROLLED:
+        if isinstance(statement, For) and statement.kind.is_static:
             return _expand(statement)
         return (statement,)
 

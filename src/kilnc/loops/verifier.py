@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from kilnc import dims, te
+from kilnc import dims, dtypes, te
 from kilnc.dims import Atom, Symbol, Variable
 from kilnc.loops import ir
 from kilnc.loops.ir import Block, Function, Kind, Scope, Statement
@@ -38,6 +38,10 @@ class _Context:
         for buffer in buffers:
             if buffer not in self.buffers:
                 self.check(False, f"{buffer.name} is not allocated", statement)
+
+    def check_rows(self, rows: ir.Rows, statement: Statement) -> None:
+        self.check_atoms(dims.atoms(rows.offset) | dims.atoms(rows.pitch), statement)
+        self.check_buffers([rows.buffer], statement)
 
 
 def verify(function: Function, after: str) -> None:
@@ -73,9 +77,19 @@ def _verify(block: Block, context: _Context) -> None:
             case ir.Store(buffer, offset, value):
                 context.check_atoms(dims.atoms(offset) | value.atoms, statement)
                 context.check_buffers([buffer, *(load.source for load in value.loads)], statement)
-                context.check(value.dtype is buffer.dtype, "a store changes type", statement)
+                is_word = value.dtype is dtypes.uint32 and buffer.dtype.bits < 32
+                fits = is_word or value.dtype is buffer.dtype
+                context.check(fits, "a store changes type", statement)
             case ir.Prefetch(buffer, byte):
                 context.check_atoms(dims.atoms(byte), statement)
                 context.check_buffers([buffer], statement)
             case ir.Transpose(buffer):
                 context.check_buffers([buffer], statement)
+            case ir.MatrixSum(_, result, rows, columns, body):
+                context.check_rows(result, statement)
+                context.check_atoms(dims.atoms(rows) | dims.atoms(columns), statement)
+                _verify(body, context)
+            case ir.MatrixProduct(left, right, depth):
+                context.check_rows(left, statement)
+                context.check_rows(right, statement)
+                context.check_atoms(dims.atoms(depth), statement)

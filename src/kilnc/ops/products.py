@@ -18,7 +18,9 @@ def _contract(
     factors: Callable[[Shape], tuple[Expr, Expr]],
     axes: list[Dim],
     requirements: list[Requirement],
+    widen: bool,
 ) -> Tensor:
+    """With `widen`, the result keeps the type that its sums are formed in."""
     left, right = factors((0,) * len(shape))
     if left.dtype is not right.dtype:
         raise ExpressionError(f"Operands of types {left.dtype} and {right.dtype} do not match.")
@@ -29,12 +31,12 @@ def _contract(
         return te.sum(left.astype(wide) * right.astype(wide), axes)
 
     sums = te.compute(shape, element, name, requirements)
-    return (
-        sums if wide is dtype else te.compute(shape, lambda *at: sums[at].astype(dtype), "narrow")
-    )
+    if widen or wide is dtype:
+        return sums
+    return te.compute(shape, lambda *at: sums[at].astype(dtype), "narrow")
 
 
-def matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor, *, widen: bool = False) -> Tensor:
     """Of the last two axes; the others broadcast."""
     batch, requirements = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     depths = a.shape[-1], b.shape[-2]
@@ -47,7 +49,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         left, right = (broadcast_indices(at[:-2], batch, x.shape[:-2]) for x in (a, b))
         return a[[*left, at[-2], k]], b[[*right, k, at[-1]]]
 
-    return _contract("matmul", (*batch, a.shape[-2], b.shape[-1]), factors, [k], requirements)
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    return _contract("matmul", shape, factors, [k], requirements, widen)
 
 
 def convolve(
@@ -57,6 +60,7 @@ def convolve(
     strides: tuple[int, ...],
     dilations: tuple[int, ...],
     groups: int = 1,
+    widen: bool = False,
 ) -> Tensor:
     """`[batch, channels, *space]` with `[filters, channels / groups, *window]`, without padding."""
     if not x.rank == weights.rank == len(strides) + 2:
@@ -90,5 +94,5 @@ def convolve(
         return x[[image, group * depth + channel, *source]], weights[[output, channel, *taps]]
 
     return _contract(
-        "convolve", (x.shape[0], filters, *space), factors, [channel, *taps], requirements
+        "convolve", (x.shape[0], filters, *space), factors, [channel, *taps], requirements, widen
     )

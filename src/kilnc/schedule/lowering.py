@@ -26,6 +26,7 @@ from kilnc.target import CACHE_LINE
 from kilnc.te.primitives import identity
 
 _LARGEST_ON_STACK = 4096  # Bytes.
+_MOST_FETCHED = 1024  # Bytes ahead, in one iteration. The core can wait for only so many lines.
 _MOST_STATIC = 1024  # Iterations of an unrolled or vector loop.
 
 
@@ -324,7 +325,8 @@ class _Lowering:
         share = dims.ceil_div((reach + 1) * buffer.dtype.bytes, dims.product(counts))
         upcoming = dims.substitute(first, {outer.variable: outer.index + 1}) * buffer.dtype.bytes
         progress = dims.flatten([counter.index for counter in between], counts)
-        return (ir.Prefetch(buffer, upcoming + progress * share),)
+        lines = range(0, min(dims.typical(share), _MOST_FETCHED) or 1, CACHE_LINE)
+        return tuple(ir.Prefetch(buffer, upcoming + progress * share + line) for line in lines)
 
 
 def _tile_extent(length: Dim, done: Dim, step: int) -> Dim:

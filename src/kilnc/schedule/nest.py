@@ -63,6 +63,11 @@ class Stage:
     def name(self) -> str:
         return self.tensor.name
 
+    @property
+    def factors(self) -> tuple[te.Load, te.Load] | None:
+        """The two accesses of a contraction: a sum of their products, in any order."""
+        return te.factors(self.value) if self.reduction == Reduction("add", False) else None
+
     def loop(self, name: str) -> Loop:
         for loop in self.loops:
             if loop.name == name:

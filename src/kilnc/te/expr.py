@@ -134,6 +134,8 @@ class IndexValue(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Load(Expr):
+    """In loops, one of a wider type than its buffer reads the word that begins at its index."""
+
     source: Source
     indices: Shape
     dtype: DType
@@ -151,6 +153,19 @@ class Apply(Expr):
     operands: tuple[Expr, ...]
     dtype: DType
     strict: bool
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.operands
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Intrinsic(Expr):
+    """An instruction that a pass over loops has formed. It is never simplified."""
+
+    name: str
+    operands: tuple[Expr, ...]
+    dtype: DType
 
     @property
     def children(self) -> tuple[Expr, ...]:

@@ -8,7 +8,7 @@ from kilnc import dims
 from kilnc.dims import Condition, Dim, Variable
 from kilnc.errors import ExpressionError
 from kilnc.te import simplify
-from kilnc.te.expr import Expr, Operand, Reduce
+from kilnc.te.expr import Apply, Expr, Load, Operand, Reduce
 from kilnc.te.primitives import PRIMITIVES
 from kilnc.te.rewrite import walk
 
@@ -72,6 +72,19 @@ def _variable_of(index: Dim) -> Variable:
 
 
 sum, prod, max, min, largest = map(_reducer, ("add", "mul", "max", "min", "larger"))
+
+
+def factors(term: Expr) -> tuple[Load, Load] | None:
+    """The two accesses that `term` multiplies, perhaps after converting them."""
+    if not isinstance(term, Apply) or term.operation != "mul":
+        return None
+    left, right = (
+        x.operands[0] if isinstance(x, Apply) and x.operation == "cast" else x
+        for x in term.operands
+    )
+    if isinstance(left, Load) and isinstance(right, Load) and left is not right:
+        return left, right
+    return None
 
 
 def cost(value: Expr) -> int:

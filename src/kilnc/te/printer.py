@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from kilnc import dtypes
-from kilnc.te.expr import Apply, Const, Expr, Guard, IndexValue, Load, Reduce
+from kilnc.te.expr import Apply, Const, Expr, Guard, IndexValue, Intrinsic, Load, Reduce
 from kilnc.te.primitives import PRIMITIVES
 
 _REDUCTIONS = {"add": "sum", "mul": "prod"}
@@ -38,8 +38,11 @@ def format_expression(root: Expr) -> str:
                 return text if plain else f"{dtype}({text})", False
             case IndexValue(index):
                 return f"index({index})", False
-            case Load(source, indices):
-                return f"{source.name}[{', '.join(map(str, indices))}]", False
+            case Load(source, indices, dtype):
+                text = f"{source.name}[{', '.join(map(str, indices))}]"
+                return text if dtype is source.dtype else f"word at {text}", False
+            case Intrinsic(name, operands):
+                return f"{name}({', '.join(map(show, operands))})", False
             case Apply(operation, operands, dtype, strict):
                 if (symbol := PRIMITIVES[operation].symbol) and not strict:
                     return f" {symbol} ".join(show(operand, True) for operand in operands), True

@@ -8,7 +8,17 @@ from dataclasses import dataclass, field
 from kilnc import dims
 from kilnc.dims import Atom, Dim, Shape
 from kilnc.te import simplify
-from kilnc.te.expr import Apply, Expr, Guard, IndexValue, Load, Reduce, Source, lookups_in
+from kilnc.te.expr import (
+    Apply,
+    Expr,
+    Guard,
+    IndexValue,
+    Intrinsic,
+    Load,
+    Reduce,
+    Source,
+    lookups_in,
+)
 
 LoadRule = Callable[[Source, Shape], Expr | None]
 
@@ -45,6 +55,8 @@ class _Rewriter:
                 return Load(source, indices, dtype) if replacement is None else replacement
             case Apply(_, operands, _, strict):
                 return simplify.rebuild(node, tuple(map(self, operands)), strict or self.strict)
+            case Intrinsic(name, operands, dtype):
+                return Intrinsic(name, tuple(map(self, operands)), dtype)
             case Guard(condition, then, otherwise):
                 condition = condition.map(self.index)
                 if condition.always or condition.never:  # The other side may be out of range.

@@ -1,8 +1,6 @@
 """The one rule for sums of products: matrix products, and convolutions of every kind.
 
-The result's axes fall into three classes. Vector lanes run along the *column* axis. One operand,
-the *panel* operand, varies with it and is the same for all *rows*; it is packed, so that a tile
-reads it as one stream. The other operand is read in place. The remaining axes are the *batch*.
+`products.py` names the operands and the axes, `tiles.py` prices the tiles, and `panels.py` packs.
 
     parallel for batch, row block, column block:
       for panel, row tile:                       # in either order
@@ -14,24 +12,20 @@ reads it as one stream. The other operand is read in place. The remaining axes a
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, replace
+import math
+from dataclasses import replace
 
 from kilnc import dims, te
-from kilnc.dims import Variable
-from kilnc.layout import Tag
 from kilnc.schedule import steps
 from kilnc.schedule.nest import Loop, Stage
 from kilnc.schedule.sketches import tiles
 from kilnc.schedule.sketches.draft import Draft, SpecialCase, loop_of
-from kilnc.schedule.sketches.maps import WORTH_THREADS, distance, sketch_map
+from kilnc.schedule.sketches.maps import WORTH_THREADS, sketch_map
+from kilnc.schedule.sketches.panels import lay_out_panels, nest_packer
+from kilnc.schedule.sketches.products import Product, match_product
 from kilnc.schedule.sketches.tiles import Problem, RegisterTile
-from kilnc.schedule.sketches.units import (
-    Unit,
-    are_contiguous,
-    in_storage_order,
-    merge_reduce_loops,
-    operands,
-)
+from kilnc.schedule.sketches.units import Unit, are_contiguous, merge_reduce_loops
+from kilnc.target import WORD
 
 _LONGEST_UNROLLED_WINDOW = 7
 _UNROLLED_EPILOGUE_COST = 12
@@ -39,104 +33,23 @@ _ANY_ROWS = 840  # Stands for an open number: a multiple of every tile, so that 
 _DIVISION_CYCLES = 3  # To find where a row starts, when rows are not evenly spaced.
 
 
-@dataclass
-class _Contraction:
-    draft: Draft
-    unit: Unit
-    sums: Stage
-    panel_side: int  # Which of the two operands.
-    column: Loop
-    rows: list[Loop]
-    batch: list[Loop]
-
-    @property
-    def panel_operand(self) -> te.Load:
-        return self._operands[self.panel_side]
-
-    @property
-    def row_operand(self) -> te.Load:
-        return self._operands[1 - self.panel_side]
-
-    @property
-    def _operands(self) -> tuple[te.Load, te.Load]:
-        pair = operands(self.sums)
-        assert pair is not None
-        return pair
-
-    def extent(self, loops: list[Loop]) -> int:
-        result = 1
-        for loop in loops:
-            result *= self.unit.extent(self.draft, loop.axis)
-        return result
-
-    def problem(self, rows: list[Loop]) -> Problem:
-        others = self.batch + [loop for loop in self.rows if loop not in rows]
-        column = self.unit.partner(self.column.axis)
-        stride = self.draft.nest.stride(self.row_operand, column)
-        depth = self.draft.volume(self.sums.reduce_axes)
-        return Problem(
-            self.extent(others), self.extent(rows), self.extent([self.column]), depth, stride != 1
-        )
-
-
 def sketch_contraction(draft: Draft, unit: Unit) -> bool:
     """False, and nothing is done, if the unit has another form."""
-    form = _match(draft, unit)
+    form = match_product(draft, unit)
     if form is None:
         return False
     if unit.is_root:
         draft.expect_many(dims.product(loop.axis.extent for loop in form.rows))
-    _order_reduction(form)
+    form.order_reduction()
     row = _fuse_rows(form)
     problem = form.problem([row] if row else [])
     tile = _register_tile(form, problem)
-    panel = _lay_out_panels(form, tile)
+    panel = lay_out_panels(form, tile)
     _nest_loops(form, row, problem, tile, panel)
     return True
 
 
-def _match(draft: Draft, unit: Unit) -> _Contraction | None:
-    sums = unit.sums
-    pair = operands(sums) if sums else None
-    loops = in_storage_order(draft, unit.result, unit.own_loops())
-    if sums is None or pair is None or not loops:
-        return None
-    *others, column = loops
-
-    def uses(load: te.Load, loop: Loop) -> bool:
-        return unit.partner(loop.axis) in load.atoms
-
-    sides = [side for side in (1, 0) if uses(pair[side], column)]
-    if not sides:
-        return None
-    side = max(sides, key=lambda side: sum(not uses(pair[side], loop) for loop in others))
-    rows = [loop for loop in others if not uses(pair[side], loop)]
-    batch = [loop for loop in others if loop not in rows]
-    form = _Contraction(draft, unit, sums, side, column, rows, batch)
-    contiguous = draft.nest.stride(pair[side], unit.partner(column.axis)) == 1
-    # With no rows to share a packed copy, dot products along the reduction are cheaper.
-    return form if rows or contiguous or _is_packable_constant(form) else None
-
-
-def _is_packable_constant(form: _Contraction) -> bool:
-    """Whether the panel operand can be laid out at compile time: each index is a whole axis."""
-    load = form.panel_operand
-    if load.source.name not in form.draft.definition.constants:
-        return False
-    readers = [other for stage in form.draft.nest.stages for other in stage.loads(load.source)]
-    column = form.unit.partner(form.column.axis).dim
-    return readers == [load] and load.indices.count(column) == 1
-
-
-def _order_reduction(form: _Contraction) -> None:
-    """Follow the operand that is read in place. The other is packed to suit."""
-    draft, sums, load = form.draft, form.sums, form.row_operand
-    offsets = [draft.nest.layout(load.source).offset(load.indices)]
-    loops = [loop for loop in sums.loops if sums.reduces(loop)]
-    draft.reorder(sums, sorted(loops, key=lambda loop: -distance(draft, offsets, loop.axis)))
-
-
-def _fuse_rows(form: _Contraction) -> Loop | None:
+def _fuse_rows(form: Product) -> Loop | None:
     """Join the innermost row axes into the one that tiles run along; the others become batch.
 
     Long runs leave few partial tiles, but across a window's edge each row costs a division.
@@ -166,19 +79,28 @@ def _fuse_rows(form: _Contraction) -> Loop | None:
         return tiles.tile_cycles(problem, tile, draft.target) * problem.depth
 
     whole_axes = not form.unit.outer and form.unit.result.site is None
-    counts = range(len(rows) if whole_axes else 1, 0, -1)
+    counts = list(range(len(rows) if whole_axes else 1, 0, -1))
+    if form.matrix:  # It reads rows that are evenly spaced.
+        counts = [count for count in counts if _are_even(form, rows[-count:])]
     count = draft.choose(f"{form.sums.name}.row_axes", counts, cost)
     row = form.unit.fuse(draft, rows[-count:])
-    form.batch += rows[:-count]
+    form.outer_rows = rows[:-count]
+    form.batch += form.outer_rows
     form.rows = [row]
     return row
 
 
-def _register_tile(form: _Contraction, problem: Problem) -> RegisterTile:
+def _are_even(form: Product, rows: list[Loop]) -> bool:
+    load, axes = form.row_operand, (form.unit.partner(loop.axis) for loop in rows)
+    offsets = [form.draft.nest.layout(load.source).offset(load.indices)]
+    return all(are_contiguous(*pair, offsets) for pair in itertools.pairwise(axes))
+
+
+def _register_tile(form: Product, problem: Problem) -> RegisterTile:
     draft, target = form.draft, form.draft.target
     options = tiles.register_tiles(problem, target)
     if packed := draft.packed.get(form.panel_operand.source.name):  # By another variant.
-        ((_, width),) = packed.blocks
+        _, width = packed.blocks[0]
         options = [tile for tile in options if tile.vectors * target.lanes % width == 0] or options
     elif not problem.broadcast:
         options = [tile for tile in options if tile.vectors <= 2 and tile.leaves_room(target)]
@@ -199,39 +121,8 @@ def _single_out_one_row(draft: Draft, rows: dims.Dim) -> None:
         draft.special_cases.append(SpecialCase(dims.at_least(1, rows), ones))
 
 
-def _lay_out_panels(form: _Contraction, tile: RegisterTile) -> Stage | None:
-    """Store the panel operand as [batch][panel][reduction][column]; the copying stage, if any."""
-    draft, sums, load = form.draft, form.sums, form.panel_operand
-    column = form.unit.partner(form.column.axis)
-    width = tile.vectors * draft.target.lanes
-    summed = [loop.axis for loop in sums.loops if sums.reduces(loop)]
-
-    def panel_tag(indices: dims.Shape) -> Tag:
-        def place(position: int) -> int:
-            used = dims.atoms(indices[position])
-            inner = [1 + number for number, axis in enumerate(summed) if axis in used]
-            return 0 if column in used else max(inner, default=-1)
-
-        order = tuple(sorted(range(len(indices)), key=place))
-        return Tag(order, ((indices.index(column.dim), width),))
-
-    if _is_packable_constant(form):
-        tag = draft.packed.setdefault(load.source.name, panel_tag(load.indices))
-        draft.do(steps.StoreAs(load.source.name, str(tag)))
-        return None
-    is_fixed = not dims.symbols(loop.axis.extent for loop in form.rows)
-    few_rows = is_fixed and form.extent(form.rows) <= 2 * tile.rows
-    if few_rows and draft.nest.stride(load, column) == 1:
-        return None
-    name = draft.fresh_name(f"{load.source.name}.panels")
-    same_name = [other for other in sums.value.loads if other.source is load.source]
-    draft.do(steps.CacheRead(sums.name, load.source.name, name, same_name.index(load)))
-    draft.do(steps.StoreAs(name, str(panel_tag(form.panel_operand.indices))))
-    return draft.nest.stage(name)
-
-
 def _nest_loops(
-    form: _Contraction, row: Loop | None, problem: Problem, tile: RegisterTile, packer: Stage | None
+    form: Product, row: Loop | None, problem: Problem, tile: RegisterTile, packer: Stage | None
 ) -> None:
     draft, unit, sums, result = form.draft, form.unit, form.sums, form.unit.result
     width = tile.vectors * draft.target.lanes
@@ -249,26 +140,36 @@ def _nest_loops(
         if blocking.rows_outside:
             block, panel = draft.split(result, panel, blocking.columns // width, "block")
             tasks, serial = [*tasks, block], [*serial, panel]
+        elif _panels_go_first(form, problem):
+            late = [loop for loop in tasks if loop not in form.batch or loop in form.outer_rows]
+            tasks, serial = [*(loop for loop in tasks if loop not in late), panel], late + serial
         else:
             tasks.append(panel)
     draft.reorder(result, [*tasks, *serial, *([row_in_tile] if row_in_tile else []), lanes])
     draft.parallelize(result, tasks)
     draft.vectorize(result, lanes)
-    if row_in_tile and te.cost(result.value) <= _UNROLLED_EPILOGUE_COST:
+    if row_in_tile and not form.matrix and te.cost(result.value) <= _UNROLLED_EPILOGUE_COST:
         draft.unroll(result, row_in_tile)
     draft.compute_at(sums, (tasks + serial)[-1])
     if unit.is_root and row_in_tile and problem.broadcast:
         _prefetch_epilogue(form, (tasks + serial)[-1], problem)
     innermost = _nest_sums(form, row_in_tile, lanes, tile)
     if packer is not None:
-        _nest_packer(form, packer, unit.shelf or panel, width)
+        nest_packer(form, packer, unit.shelf or panel)
     elif innermost and row_tile in serial and panel in tasks and problem.rows > tile.rows:
         weights = form.panel_operand.source.name
         if weights in draft.packed and problem.broadcast:
             draft.do(steps.Prefetch(sums.name, innermost.name, weights, result.name, panel.name))
 
 
-def _prefetch_epilogue(form: _Contraction, tile: Loop, problem: Problem) -> None:
+def _panels_go_first(form: Product, problem: Problem) -> bool:
+    """Whether the matrix unit's short rows would otherwise each stream all weights from afar."""
+    far = WORD * problem.depth * problem.columns > form.draft.target.level2_bytes / 2
+    possible = form.matrix and form.outer_rows
+    return bool(possible) and form.draft.decide(f"{form.sums.name}.panels_first", far)
+
+
+def _prefetch_epilogue(form: Product, tile: Loop, problem: Problem) -> None:
     """Have the tile's part of the result, and of a residual, arrive while its sums are formed."""
     draft, result = form.draft, form.unit.result
     size = problem.batch * problem.rows * problem.columns * result.tensor.dtype.bytes
@@ -281,13 +182,12 @@ def _prefetch_epilogue(form: _Contraction, tile: Loop, problem: Problem) -> None
             draft.do(steps.Prefetch(result.name, tile.name, name))
 
 
-def _blocking(
-    form: _Contraction, problem: Problem, tile: RegisterTile, packs: bool
-) -> tiles.Blocking:
+def _blocking(form: Product, problem: Problem, tile: RegisterTile, packs: bool) -> tiles.Blocking:
     draft, target = form.draft, form.draft.target
     source = form.row_operand.source
     rows = form.extent(form.batch + form.rows)
-    row_bytes = min(problem.depth, draft.estimate(dims.product(source.shape)) / rows) * 4
+    source_bytes = draft.estimate(dims.product(source.shape)) * source.dtype.bytes
+    row_bytes = min(problem.depth * WORD, source_bytes / rows)
     options = tiles.blockings(problem, tile.rows, tile.vectors * target.lanes)
 
     def cost(blocking: tiles.Blocking) -> float:
@@ -299,46 +199,29 @@ def _blocking(
     return draft.choose(f"{form.sums.name}.blocking", options, cost)
 
 
-def _nest_sums(
-    form: _Contraction, row: Loop | None, lanes: Loop, size: RegisterTile
-) -> Loop | None:
+def _nest_sums(form: Product, row: Loop | None, lanes: Loop, size: RegisterTile) -> Loop | None:
     """The loops of one register tile. Gives the innermost that is not unrolled."""
     draft, sums = form.draft, form.sums
     tile = [loop_of(sums, form.unit.partner(loop.axis)) for loop in (row, lanes) if loop]
     rest = [loop for loop in sums.loops if not sums.reduces(loop) and loop not in tile]
     offsets = [draft.nest.layout(load.source).offset(load.indices) for load in sums.value.loads]
-    summed = [loop for loop in sums.loops if sums.reduces(loop)]
-    summed = merge_reduce_loops(draft, sums, summed, offsets)
-    draft.reorder(sums, [*rest, *summed, *tile])
+    summed = merge_reduce_loops(draft, sums, form.summed, offsets)
+    terms: list[Loop] = []
+    if form.dot:
+        summed[-1], within = draft.split(sums, summed[-1], form.dot.depth, "dot")
+        terms = [within]
+    inside = 2 if form.matrix else 1
+    draft.reorder(sums, [*rest, *summed, *tile[:-inside], *terms, *tile[-inside:]])
+    for loop in terms:
+        draft.do(steps.Tensorize(sums.name, loop.name))
     for loop in tile[:-1]:
         draft.unroll(sums, loop)
     draft.vectorize(sums, tile[-1])
-    is_window = summed and dims.limits(summed[-1].axis.extent)[1] <= _LONGEST_UNROLLED_WINDOW
+    span = dims.limits(summed[-1].axis.extent)[1] if summed and not form.dot else math.inf
+    is_window = span <= _LONGEST_UNROLLED_WINDOW
     if is_window and draft.decide(f"{sums.name}.unroll_window", size.leaves_room(draft.target)):
         draft.unroll(sums, summed.pop())
     return summed[-1] if summed else None
-
-
-def _nest_packer(form: _Contraction, packer: Stage, site: Loop, width: int) -> None:
-    """Copy panel by panel, through register shuffles if the source is contiguous the other way."""
-    draft, lanes = form.draft, form.draft.target.lanes
-    draft.compute_at(packer, site)
-    assert packer.tag is not None and isinstance(packer.value, te.Load)
-    axes: list[Variable] = [packer.axes[position] for position in packer.tag.order]
-    loops = [loop_of(packer, axis) for axis in axes if axis.extent != 1]
-    column = loop_of(packer, packer.axes[packer.tag.blocks[0][0]])
-    panel, within = draft.split(packer, column, width, "panel")
-    loops[loops.index(column)] = panel
-    strides = {loop: draft.nest.stride(packer.value, loop.axis) for loop in loops}
-    across = next((loop for loop in loops if loop is not panel and strides[loop] == 1), None)
-    if strides[panel] == 1 or across is None:
-        draft.reorder(packer, [*loops, within])
-    else:
-        loops[loops.index(across)], square_row = draft.split(packer, across, lanes, "tile")
-        part, within = draft.split(packer, within, lanes, "tile")
-        draft.reorder(packer, [*loops, part, square_row, within])
-        draft.unroll(packer, square_row)
-    draft.vectorize(packer, within)
 
 
 def sketch_unit(draft: Draft, unit: Unit) -> None:

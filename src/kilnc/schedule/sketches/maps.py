@@ -15,6 +15,7 @@ from kilnc.schedule.sketches.units import (
     index_uses,
     merge_reduce_loops,
 )
+from kilnc.target import WORD
 
 # In scalar operations. Handing work to the pool costs about as much as the first.
 WORTH_THREADS = 1 << 15
@@ -29,6 +30,7 @@ def sketch_map(draft: Draft, unit: Unit) -> None:
     draft.reorder(stage, loops)
     if unit.is_root and draft.nest.is_output(stage):
         loops = _merge_contiguous(draft, unit, loops)
+    parts = [loops.pop()] if sums is None and _ends_in_words(stage, loops) else []
     offsets = unit.offsets(draft.nest)
     extents = {loop: unit.extent(draft, loop.axis) for loop in loops}
     work = (
@@ -50,16 +52,22 @@ def sketch_map(draft: Draft, unit: Unit) -> None:
                 inner.append(within)
                 work *= min(size, extents[loop])
     tasks, serial = _tasks(draft, stage, loops, extents, work) if unit.is_root else ([], loops)
-    draft.reorder(stage, tasks + serial + inner)
+    draft.reorder(stage, tasks + serial + inner[:-1] + parts + inner[-1:])
     draft.parallelize(stage, tasks)
-    if len(inner) == 2:
-        draft.unroll(stage, inner[0])
+    for loop in inner[:-1] + parts:
+        draft.unroll(stage, loop)
     if inner:
         draft.vectorize(stage, inner[-1])
     if sums is not None:
         around = unit.outer + tasks + serial
         draft.compute_at(sums, around[-1] if around else stage.site)
         _nest_reduction(draft, unit, sums, summed, inner[-1] if inner else None, across)
+
+
+def _ends_in_words(stage: Stage, loops: list[Loop]) -> bool:
+    """Whether the innermost axis is just the narrow elements that share a lane."""
+    size = stage.tensor.dtype.bytes
+    return len(loops) > 1 and size < WORD and loops[-1].axis.extent * size == WORD
 
 
 def _merge_contiguous(draft: Draft, unit: Unit, loops: list[Loop]) -> list[Loop]:

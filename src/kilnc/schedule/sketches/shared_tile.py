@@ -20,7 +20,7 @@ from kilnc.schedule.sketches import tiles
 from kilnc.schedule.sketches.contraction import sketch_unit
 from kilnc.schedule.sketches.draft import Draft, loop_of
 from kilnc.schedule.sketches.maps import WORTH_THREADS
-from kilnc.schedule.sketches.units import Unit, in_storage_order, operands
+from kilnc.schedule.sketches.units import Unit, in_storage_order
 
 Correspondence = dict[Stage, dict[Variable, Variable]]  # For each stage: output's axis -> its own.
 
@@ -93,7 +93,7 @@ def _corresponding_axes(nest: Nest, output: Stage) -> Correspondence:
 
 def _in_every_operand(nest: Nest, same: Correspondence, axis: Variable) -> bool:
     """Such an axis is a batch axis. Tiling one of the others lets its rows share packed panels."""
-    pairs = ((stage, operands(stage) or ()) for stage in nest.stages)
+    pairs = ((stage, stage.factors or ()) for stage in nest.stages)
     return all(same[stage][axis] in load.atoms for stage, pair in pairs for load in pair)
 
 
@@ -101,8 +101,11 @@ def _block_rows(draft: Draft, units: list[Unit], shared: list[Loop], has_product
     rows = draft.estimate(shared[-1].axis.extent)
     stored = sum(draft.volume(unit.result.axes) * unit.result.tensor.dtype.bytes for unit in units)
     row_bytes = stored / draft.volume(loop.axis for loop in shared)
+    options: tuple[int, ...]
     if has_products:  # Multiples of 12 suit the register tiles; more rows reuse each panel more.
         room, options = draft.target.level2_bytes / 4, (12, 24, 48)
+        if tall := _matrix_rows(draft):
+            options = (2 * tall, 4 * tall)
     else:  # A few rows overlap the latency of each one's reductions.
         room, options = draft.target.level1_bytes / 4, (1, 2, 4)
 
@@ -110,6 +113,16 @@ def _block_rows(draft: Draft, units: list[Unit], shared: list[Loop], has_product
         return 1 / min(block, rows) + (block * row_bytes > room) * block
 
     return draft.choose(f"{units[-1].result.name}.block", options, cost)
+
+
+def _matrix_rows(draft: Draft) -> int:
+    """The height of the matrix unit's tiles, if it will form a product."""
+    dots = (
+        draft.target.dot(pair[0].dtype, pair[1].dtype, stage.tensor.dtype, matrix=True)
+        for stage in draft.nest.stages
+        if (pair := stage.factors)
+    )
+    return max((dot.rows for dot in dots if dot), default=0)
 
 
 def _chunk_rows(draft: Draft, shared: list[Loop], block: int, work: int, has_products: bool) -> int:

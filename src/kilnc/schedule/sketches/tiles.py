@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from kilnc.target import Target
+from kilnc.target import Dot, Target
 
 _FMA_PORTS = 2
 _LOAD_PORTS = 2
@@ -27,17 +27,20 @@ class RegisterTile:
 
 @dataclass(frozen=True)
 class Problem:
-    """`rows x depth` times `depth x columns`, `batch` times over."""
+    """`rows x depth` times `depth x columns`, `batch` times over. The depth is in words."""
 
     batch: int
     rows: int
     columns: int
     depth: int
     broadcast: bool  # One operand is the same in every lane, unlike in a depthwise convolution.
+    matrix: Dot | None = None  # The matrix unit's instruction, if that is to do the work.
 
 
 def register_tiles(problem: Problem, target: Target) -> list[RegisterTile]:
     """Accumulators, one row of the column operand, and one value of the other must all fit."""
+    if problem.matrix:
+        return [RegisterTile(2 * problem.matrix.rows, 2)]
     spare = 1 if target.fused_multiply_add else 2
     widest = min(
         math.ceil(problem.columns / target.lanes), 8 if problem.rows == 1 else _MOST_VECTORS
@@ -61,6 +64,10 @@ def tile_cycles(problem: Problem, tile: RegisterTile, target: Target) -> float:
     for rows, row_tiles in pieces(problem.rows, tile.rows):
         for columns, panels in pieces(problem.columns, tile.vectors * target.lanes):
             vectors = math.ceil(columns / target.lanes)
+            if problem.matrix:  # One instruction takes a cycle for each of its words.
+                products = math.ceil(rows / problem.matrix.rows) * vectors
+                total += row_tiles * panels * (products + 2 * rows * vectors / problem.depth)
+                continue
             loads = vectors + (rows if problem.broadcast else rows * vectors / 2)
             cycles = max(rows * vectors / _FMA_PORTS, loads / _LOAD_PORTS, _FMA_LATENCY)
             # Loads that keep up still compete, and each tile has to be started and stored.

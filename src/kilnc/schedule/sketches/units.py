@@ -67,22 +67,6 @@ def is_view(stage: Stage) -> bool:
     return stage.reduction is None and isinstance(stage.value, te.Load | te.Const | te.IndexValue)
 
 
-def operands(stage: Stage) -> tuple[te.Load, te.Load] | None:
-    """The two accesses of a contraction: a sum of their products."""
-    if stage.reduction is None or stage.reduction.operation != "add" or stage.reduction.strict:
-        return None
-    match stage.value:
-        case te.Apply("mul", factors):
-            left, right = (_without_cast(factor) for factor in factors)
-            if isinstance(left, te.Load) and isinstance(right, te.Load) and left is not right:
-                return left, right
-    return None
-
-
-def _without_cast(value: te.Expr) -> te.Expr:
-    return value.operands[0] if isinstance(value, te.Apply) and value.operation == "cast" else value
-
-
 def inline_stages(draft: Draft) -> None:
     """Inline each elementwise stage, unless that would repeat real work."""
     nest = draft.nest

@@ -7,6 +7,7 @@ from kilnc.schedule.steps.on_loops import (
     Reorder,
     RFactor,
     Split,
+    Tensorize,
     Unroll,
     Vectorize,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "Split",
     "Step",
     "StoreAs",
+    "Tensorize",
     "Unroll",
     "Vectorize",
 ]

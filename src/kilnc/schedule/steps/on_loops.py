@@ -196,3 +196,29 @@ class RFactor(Step, verb="rfactor"):
         if stage.reduction.strict:
             raise ScheduleError(f"Cannot rfactor {stage.name!r}: it is strict about its order.")
         loop.kind, loop.factored = Kind.VECTOR, True
+
+
+@dataclass(frozen=True)
+class Tensorize(Step, verb="tensorize"):
+    """A short loop of a sum of products becomes one dot instruction, with the loops inside it.
+
+    Around just the vector loop it is a vector instruction; around rows and the vector loop, a
+    matrix one. Where the target has none for the types and the layout, the loop is unrolled.
+    """
+
+    stage: str
+    loop: str
+
+    def apply(self, nest: Nest) -> None:
+        stage = nest.stage(self.stage)
+        loop = stage.loop(self.loop)
+        where = f"Cannot tensorize loop {loop.name!r} of {stage.name!r}"
+        if stage.factors is None or not stage.reduces(loop):
+            raise ScheduleError(f"{where}: it must run over a sum of products. Unroll it instead.")
+        inside = stage.loops[stage.loops.index(loop) + 1 :]
+        if not 1 <= len(inside) <= 2 or any(map(stage.reduces, inside)):
+            raise ScheduleError(
+                f"{where}: only the result's columns, or its rows and columns, can be inside it. "
+                "Reorder the loops first."
+            )
+        loop.kind, loop.factored = Kind.TENSOR, False
