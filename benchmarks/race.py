@@ -12,19 +12,19 @@ from pathlib import Path
 from suite import DEFAULT_FOLDER, Model, select
 
 import kilnc
-from kilnc.report.peers import PEERS, start_peer
-from kilnc.report.racing import ROUNDS, race, relative_error
+from kilnc.report.peers import PEERS, precision_of, start_peer
+from kilnc.report.racing import ROUNDS, TOLERANCES, race, relative_error
 from kilnc.report.roofline import peak_operations
 from kilnc.target import find_target
-
-TOLERANCE = 1e-4
 
 
 def cold_compile(path: Path, shapes: dict | None, arguments: argparse.Namespace):
     with tempfile.TemporaryDirectory() as empty:
         os.environ["KILNC_CACHE_DIR"] = empty
         start = time.perf_counter()
-        model = kilnc.compile(path, shapes, arguments.target, threads=arguments.threads)
+        model = kilnc.compile(
+            path, shapes, arguments.target, arguments.precision, arguments.threads
+        )
         return model, time.perf_counter() - start
 
 
@@ -36,13 +36,20 @@ def race_model(entry: Model, arguments: argparse.Namespace) -> tuple[list[str], 
         raise SystemExit(f"{path} is missing. Run: python benchmarks/export.py {entry.name}")
     shapes = None if arguments.symbolic else {name: array.shape for name, array in feeds.items()}
     model, compile_seconds = cold_compile(path, shapes, arguments)
+    if precision_of(model) != arguments.precision:
+        raise SystemExit(f"There is nothing to race: this CPU cannot run {arguments.precision}.")
+
+    def start(peer: str):
+        return start_peer(peer, path, feeds, model.threads, arguments.precision)
+
     runners = {"kilnc": lambda: list(model.run(feeds).values())}
-    runners |= {peer: start_peer(peer, path, feeds, model.threads) for peer in PEERS}
-    error = relative_error(runners["kilnc"](), runners["onnxruntime"]())
-    if not error <= TOLERANCE:
+    runners |= {peer: start(peer) for peer in PEERS}
+    reference = runners["onnxruntime"]()
+    error, theirs = (relative_error(runners[name](), reference) for name in ("kilnc", "openvino"))
+    if not error <= TOLERANCES[arguments.precision]:
         raise SystemExit(f"{entry.name} is wrong: its relative error is {error:.1e}.")
     if arguments.control:
-        runners["control"] = start_peer("openvino", path, feeds, model.threads)
+        runners["control"] = start("openvino")
     result = race(runners, arguments.rounds)
     speedups = [result.speedup("kilnc", over=peer) for peer in PEERS]
     cells = [
@@ -50,9 +57,10 @@ def race_model(entry: Model, arguments: argparse.Namespace) -> tuple[list[str], 
         *(f"{result.seconds(name) * 1e3:.2f}" for name in ("kilnc", *PEERS)),
         *(f"{speedup:.2f}" for speedup in speedups),
         f"{result.speedup('control', over='openvino'):.2f}" if arguments.control else "",
-        f"{error:.0e}",
+        f"{error:.1e}",
+        f"{theirs:.1e}",
         f"{compile_seconds:.1f}",
-        f"{peak_operations(find_target(arguments.target, model.threads)) / 1e9:.0f}",
+        f"{peak_operations(find_target(model.variant['target'], model.threads)) / 1e9:.0f}",
     ]
     return cells, min(speedups)
 
@@ -65,6 +73,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=128, help="tokens")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--target", default="host")
+    parser.add_argument("--precision", choices=TOLERANCES, default="f32")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--symbolic", action="store_true", help="compile for any batch and length")
     parser.add_argument("--control", action="store_true", help="also race OpenVINO against itself")
@@ -73,7 +82,8 @@ def main() -> None:
         os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
 
     columns = ["Model", "kilnc, ms", "ONNX Runtime, ms", "OpenVINO, ms", "Over ONNX Runtime"]
-    columns += ["Over OpenVINO", "Control", "Error", "Cold compile, s", "Peak GFLOP/s"]
+    columns += ["Over OpenVINO", "Control", "Error", "OpenVINO's error"]
+    columns += ["Cold compile, s", "Peak GFLOP/s"]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
     speedups = []
     for entry in select(arguments.models):

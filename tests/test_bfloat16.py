@@ -18,7 +18,10 @@ from support import (
 import kilnc
 from kilnc import target
 from kilnc.api.job import Job
+from kilnc.kernels import make_kernel
+from kilnc.report import roofline
 from kilnc.report.racing import relative_error
+from kilnc.schedule import define
 
 
 def rounded(random, *shape):
@@ -107,6 +110,19 @@ def test_every_product_uses_the_instruction(name, instruction):
     for call in job.run().calls:
         multiplies = any(node.operator.__name__ == "matmul" for node in call.operations)
         assert (instruction in call.kernel.show("asm")) == multiplies
+
+
+@pytest.mark.parametrize("name", ["x86-64-v4-bf16", "x86-64-v4-amx"])
+def test_the_roofline_is_that_of_the_dot_instruction(name, monkeypatch):
+    built = []
+
+    def build(tensors, schedule, level):
+        built.append(make_kernel(define(tensors), level, schedule))
+        return lambda *arrays: None
+
+    monkeypatch.setattr(roofline, "build", build)
+    roofline.peak_operations(level := target.find_target(name))
+    assert level.dots[-1].name in built[0].show("asm")
 
 
 def test_without_the_instruction_the_model_is_f32_with_a_warning():

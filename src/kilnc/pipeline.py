@@ -79,7 +79,7 @@ def compile_graph(
                 {
                     "backend": "native",
                     "nodes": list(nodes),
-                    "variants": [_variant(program, calls, target)],
+                    "variants": [_variant(program, calls, target, bfloat16)],
                 }
             ],
         },
@@ -92,13 +92,14 @@ def _describe(name: str, node: Node) -> TensorEntry:
     return {"name": name, "dtype": node.dtype.name, "shape": list(map(dims.encode, node.shape))}
 
 
-def _variant(program: Program, calls: list[Call], target: Target) -> VariantEntry:
+def _variant(program: Program, calls: list[Call], target: Target, bfloat16: bool) -> VariantEntry:
     """Sections are the runtime, the driver, each kernel, and the weights."""
     operators = {
         call.kernel.symbol: [node.operator.__name__ for node in call.operations] for call in calls
     }
     return {
         "target": target.name,
+        "precision": "bf16" if bfloat16 else "f32",
         "architecture": target.architecture,
         "system": sys.platform,
         "features": list(target.features),

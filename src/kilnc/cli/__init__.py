@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -36,9 +37,16 @@ def _overview(
     """Compile ONNX models to native code."""
 
 
+def _print_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
 def main(arguments: list[str] | None = None) -> None:
     try:
-        app(arguments, prog_name="kilnc")
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", kilnc.KilnWarning)
+            warnings.showwarning = _print_warning
+            app(arguments, prog_name="kilnc")
     except kilnc.KilnError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

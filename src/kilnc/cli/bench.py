@@ -15,8 +15,8 @@ from kilnc.cli.feeds import describe, feeds_for
 from kilnc.cli.options import Request, parse_shapes, split_list
 from kilnc.cli.output import milliseconds, print_json, print_table, printable, progress_bar
 from kilnc.errors import KilnError
-from kilnc.report.peers import Runner, check_peer, start_peer
-from kilnc.report.racing import ROUNDS, race, relative_error
+from kilnc.report.peers import Runner, check_peer, precision_of, start_peer
+from kilnc.report.racing import ROUNDS, TOLERANCES, race, relative_error
 
 
 def bench(
@@ -29,8 +29,9 @@ def bench(
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each runtime takes.")] = ROUNDS,
     tolerance: Annotated[
-        float, typer.Option(help="The relative error that fails the check.")
-    ] = 1e-4,
+        float | None,
+        typer.Option(help="The relative error that fails the check. Default: 1e-4; in bf16, 5e-2."),
+    ] = None,
     target: options.TargetOption = "host",
     precision: options.PrecisionOption = "f32",
     threads: options.ThreadsOption = None,
@@ -50,9 +51,9 @@ def bench(
     feeds = feeds_for(compiled, inputs, request.shapes)
     runners: dict[str, Runner] = {"kilnc": lambda: list(compiled.run(feeds).values())}
     runners["kilnc"]()
-    runners |= {
-        peer: start_peer(peer, onnx or source or Path(), feeds, compiled.threads) for peer in peers
-    }
+    precision, path = precision_of(compiled), onnx or source or Path()
+    runners |= {peer: start_peer(peer, path, feeds, compiled.threads, precision) for peer in peers}
+    tolerance = TOLERANCES[precision] if tolerance is None else tolerance
 
     reference = "onnxruntime" if "onnxruntime" in peers else next(iter(peers), "kilnc")
     expected = runners[reference]()

@@ -26,9 +26,9 @@ ShapeOption = Annotated[
     typer.Option("--shape", metavar="NAME=AxB", help="An input's shape, such as input_ids=1x128."),
 ]
 TargetOption = Annotated[
-    str, typer.Option(help="host, x86-64-v2, x86-64-v3, x86-64-v4 or portable.")
+    str, typer.Option(help="host, x86-64-v2, x86-64-v3, x86-64-v4, x86-64-v4-bf16, x86-64-v4-amx.")
 ]
-PrecisionOption = Annotated[str, typer.Option(help="f32.")]
+PrecisionOption = Annotated[str, typer.Option(help="f32, or bf16 for the operands of products.")]
 ThreadsOption = Annotated[int | None, typer.Option(help="Default: all that this process may use.")]
 BackendsOption = Annotated[str | None, typer.Option(help="native.")]
 InputsOption = Annotated[

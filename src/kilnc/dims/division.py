@@ -148,11 +148,15 @@ def floordiv(value: Dim, divisor: Dim) -> Dim:
         return 0
     for high, _, _, remaining in _digits(rest, divisor):
         return whole + floordiv(high, remaining)  # (8*i + j) // 32  ->  i // 4, for j < 8
-    offset = terms(rest).get((), 0)
-    match as_atom(rest - offset):
-        case FloorDiv(inner, first):  # (i // 4 + 1) // 8  ->  (i + 4) // 32
-            return whole + floordiv(inner + offset * first, first * divisor)
-        case Mod(inner, period) if offset == 0 and (count := divide_exactly(period, divisor)):
+    for monomial, coefficient in terms(rest).items():
+        match monomial, coefficient:
+            case (FloorDiv(inner, first) as atom,), 1 if (
+                isinstance(rest - atom.dim, int) or atom.varies
+            ):
+                # (i // 4 + j) // 8  ->  (i + 4*j) // 32
+                return whole + floordiv(inner + (rest - atom.dim) * first, first * divisor)
+    match as_atom(rest):
+        case Mod(inner, period) if count := divide_exactly(period, divisor):
             return whole + mod(floordiv(inner, divisor), count)  # i % 32 // 8  ->  i // 8 % 4
     quotient = FloorDiv(rest, divisor)
     least, most = quotient.limits

@@ -31,7 +31,7 @@ class Kind(StrEnum):
     PARALLEL = "parallel"
     UNROLLED = "unrolled"
     VECTOR = "vector"
-    TENSOR = "tensor"  # One dot instruction, with the loops in it. Failing that, it is unrolled.
+    TENSOR = "tensor"  # One dot instruction, with the loops in it. Failing that, it is serial.
 
     @property
     def is_static(self) -> bool:

@@ -11,6 +11,7 @@ have. Other loops get a single version, with masked lanes and guarded iterations
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby
 
 from kilnc import dims
@@ -104,7 +105,8 @@ def _peel(loop: For, tile: Minimum, length: Dim) -> Block:
         return full + ir.branch(dims.at_least(rest, 1), last(rest))
     tail: Block = ()
     for remainder in remainders:
-        tail = ir.branch(dims.at_least(rest, remainder), last(remainder), tail)
+        version = last(remainder) if len(remainders) == 1 else _rolled(last(remainder))
+        tail = ir.branch(dims.at_least(rest, remainder), version, tail)
     return full + tail
 
 
@@ -112,12 +114,26 @@ def _versions(block: Block, tile: Minimum, extents: Extents) -> Block:
     size, remaining = _size(tile), tile.right
     remainders = _remainders(block, tile, remaining)
     cases: list[int] = [*(remainders or ()), size]
+    short = _rolled(block) if len(cases) > 2 else block
     if remainders is None:
         result = ir.substitute(block, {tile: remaining % size})
     else:
         occupied = any(_tiled_length(tile, *loop) is not None for loop in extents.items())
-        result = ir.substitute(block, {tile: cases.pop(0) if occupied else 0})
+        result = ir.substitute(short, {tile: cases.pop(0) if occupied else 0})
     for case in cases:
-        version = ir.substitute(block, {tile: case})
+        version = ir.substitute(block if case == size else short, {tile: case})
         result = ir.branch(dims.at_least(remaining, case), version, result)
     return result
+
+
+def _rolled(block: Block) -> Block:
+    """With no reduction loop unrolled. Where there are many versions, each seldom runs."""
+
+    def each(statement: Statement) -> Statement:
+        if isinstance(statement, For) and statement.kind is Kind.UNROLLED:
+            stores = (part for part in ir.walk(statement.body) if isinstance(part, ir.Store))
+            if all(statement.variable not in dims.atoms(store.offset) for store in stores):
+                statement = replace(statement, kind=Kind.SERIAL)
+        return ir.map_bodies(statement, _rolled)
+
+    return tuple(map(each, block))

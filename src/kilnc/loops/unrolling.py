@@ -8,6 +8,8 @@ unrolled for r < 2:               vector for c < 8:  y[c] = ...
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from kilnc import dims
 from kilnc.dims import Variable
 from kilnc.loops import ir
@@ -24,8 +26,10 @@ def unroll(block: Block, lanes: int) -> Block:
         if isinstance(statement, For) and statement.kind is Kind.VECTOR:
             return _cut(statement, lanes)
         statement = ir.map_bodies(statement, lambda body: unroll(body, lanes))
-        if isinstance(statement, For) and statement.kind.is_static:
+        if isinstance(statement, For) and statement.kind is Kind.UNROLLED:
             return _expand(statement)
+        if isinstance(statement, For) and statement.kind is Kind.TENSOR:  # No instruction fits it.
+            return (replace(statement, kind=Kind.SERIAL),)
         return (statement,)
 
     return ir.concatenate(map(each, block))

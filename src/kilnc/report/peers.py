@@ -9,6 +9,7 @@ from typing import Any
 
 from kilnc.dtypes import Array
 from kilnc.errors import KilnError
+from kilnc.runtime import Model, NativeModel
 
 Runner = Callable[[], list[Array]]
 
@@ -20,7 +21,8 @@ def _require(module: str) -> Any:
         raise KilnError(f"{module} is not installed. Run: pip install {module}") from None
 
 
-def _onnxruntime(path: Path, feeds: Mapping[str, Array], threads: int) -> Runner:
+def _onnxruntime(path: Path, feeds: Mapping[str, Array], threads: int, precision: str) -> Runner:
+    """Always in f32: it has no bfloat16 kernels for x86."""
     onnxruntime = _require("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -30,13 +32,13 @@ def _onnxruntime(path: Path, feeds: Mapping[str, Array], threads: int) -> Runner
     return lambda: list(session.run(None, feeds))
 
 
-def _openvino(path: Path, feeds: Mapping[str, Array], threads: int) -> Runner:
+def _openvino(path: Path, feeds: Mapping[str, Array], threads: int, precision: str) -> Runner:
     core = _require("openvino").Core()
     model = core.read_model(path)
     model.reshape({name: list(array.shape) for name, array in feeds.items()})
     settings = {
         "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",  # Its default is bf16 on CPUs that have it.
+        "INFERENCE_PRECISION_HINT": precision,  # Its default is bf16 on CPUs that have it.
         "PERFORMANCE_HINT": "LATENCY",
     }
     request = core.compile_model(model, "CPU", settings).create_infer_request()
@@ -46,16 +48,24 @@ def _openvino(path: Path, feeds: Mapping[str, Array], threads: int) -> Runner:
 PEERS = {"onnxruntime": _onnxruntime, "openvino": _openvino}
 
 
+def precision_of(model: Model) -> str:
+    """What it was in fact compiled in, and so what its peers may use."""
+    native = getattr(model, "default", model)
+    return native.variant.get("precision", "f32") if isinstance(native, NativeModel) else "f32"
+
+
 def check_peer(name: str) -> None:
     if name not in PEERS:
         raise KilnError(f"Unknown runtime {name!r}. Choose from: {', '.join(PEERS)}.")
     _require(name)
 
 
-def start_peer(name: str, path: Path, feeds: Mapping[str, Array], threads: int) -> Runner:
+def start_peer(
+    name: str, path: Path, feeds: Mapping[str, Array], threads: int, precision: str = "f32"
+) -> Runner:
     check_peer(name)
     try:
-        runner = PEERS[name](path, feeds, threads)
+        runner = PEERS[name](path, feeds, threads, precision)
         runner()
     except Exception as error:  # Each runtime has exception classes of its own.
         raise KilnError(

@@ -12,6 +12,7 @@ import numpy as np
 from kilnc.dtypes import Array
 
 ROUNDS = 7
+TOLERANCES = {"f32": 1e-4, "bf16": 5e-2}  # A larger relative error is a wrong answer.
 _ROUND_SECONDS = 0.2
 _LEAST_CALLS = 3
 _PAUSE_SECONDS = 0.1  # For the last contestant's threads to stop spinning.

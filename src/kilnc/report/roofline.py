@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kilnc import te
+from kilnc import dtypes, te
+from kilnc.dims import Dim
 from kilnc.kernels import build
 from kilnc.report.racing import time_calls
 from kilnc.schedule import Schedule, steps
@@ -31,24 +32,31 @@ def measure_roofline(target: Target, working_set: int) -> Roofline:
 
 
 def peak_operations(target: Target) -> float:
-    """Per second, in a register tile whose operands never leave the nearest cache."""
-    rows, columns, depth, repeats = 5, 2 * target.lanes, 128, 512
-    a, b = te.placeholder((rows, depth), name="a"), te.placeholder((depth, columns), name="b")
+    """Per second, with its fastest instruction, in a tile that never leaves the nearest cache."""
+    dot = max(target.dots, key=lambda dot: dot.rows, default=None)
+    dtype, group = (dot.operands[0], dot.group) if dot else (dtypes.float32, 1)
+    rows = 2 * dot.rows if dot and dot.rows > 1 else target.registers // 3
+    columns, depth, repeats = 2 * target.lanes, 128, 512
+    shapes = (rows, depth), (depth // group, columns, group), (_TASKS, rows, columns)
+    a, b = te.placeholder(shapes[0], dtype, "a"), te.placeholder(shapes[1], dtype, "b")
     again, k = te.reduce_axis((0, repeats), "again"), te.reduce_axis((0, depth), "k")
-    c = te.compute(
-        (_TASKS, rows, columns), lambda t, i, j: te.sum(a[i, k] * b[k, j], [again, k]), "c"
-    )
+
+    def element(t: Dim, i: Dim, j: Dim) -> te.Expr:
+        left, right = a[i, k], b[k // group, j, k % group]
+        return te.sum(left.astype("float32") * right.astype("float32"), [again, k])
+
+    inner = ("terms", "i", "j") if dot and dot.rows > 1 else ("i", "terms", "j")
     schedule = Schedule.of(
-        steps.Reorder("c", ("t", "again", "k", "i", "j")),
+        steps.Split("c", "k", dot.depth if dot else 1, "k", "terms"),
+        steps.Reorder("c", ("t", "again", "k", *inner)),
         steps.Parallelize("c", ("t",)),
+        steps.Tensorize("c", "terms"),
         steps.Unroll("c", "i"),
         steps.Vectorize("c", "j"),
     )
-    kernel = build([a, b, c], schedule, target)
-    arrays = [
-        np.ones(shape, np.float32)
-        for shape in ((rows, depth), (depth, columns), (_TASKS, rows, columns))
-    ]
+    tensors = [a, b, te.compute(shapes[2], element, "c")]
+    kernel = build(tensors, schedule, target)
+    arrays = [np.ones(shape, x.dtype.numpy) for shape, x in zip(shapes, tensors, strict=True)]
     return 2 * _TASKS * rows * columns * depth * repeats / time_calls(lambda: kernel(*arrays))
 
 

@@ -5,7 +5,7 @@ A size is in the form of `dims.encode`. A section is a position in the artifact'
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 
 class TensorEntry(TypedDict):
@@ -50,6 +50,7 @@ class VariantEntry(TypedDict):
     """A region's code for one level of CPU."""
 
     target: str
+    precision: NotRequired[str]  # "f32" unless given.
     architecture: str
     system: str
     features: list[str]

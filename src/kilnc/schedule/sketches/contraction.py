@@ -12,7 +12,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from dataclasses import replace
 
 from kilnc import dims, te
@@ -28,6 +27,7 @@ from kilnc.schedule.sketches.units import Unit, are_contiguous, merge_reduce_loo
 from kilnc.target import WORD
 
 _LONGEST_UNROLLED_WINDOW = 7
+_MOST_UNROLLED_PRODUCTS = 64
 _UNROLLED_EPILOGUE_COST = 12
 _ANY_ROWS = 840  # Stands for an open number: a multiple of every tile, so that it favours none.
 _DIVISION_CYCLES = 3  # To find where a row starts, when rows are not evenly spaced.
@@ -217,11 +217,33 @@ def _nest_sums(form: Product, row: Loop | None, lanes: Loop, size: RegisterTile)
     for loop in tile[:-1]:
         draft.unroll(sums, loop)
     draft.vectorize(sums, tile[-1])
-    span = dims.limits(summed[-1].axis.extent)[1] if summed and not form.dot else math.inf
-    is_window = span <= _LONGEST_UNROLLED_WINDOW
-    if is_window and draft.decide(f"{sums.name}.unroll_window", size.leaves_room(draft.target)):
-        draft.unroll(sums, summed.pop())
+    if summed and not form.matrix:
+        _unroll_terms(form, summed, size)
     return summed[-1] if summed else None
+
+
+def _unroll_terms(form: Product, summed: list[Loop], tile: RegisterTile) -> None:
+    """A short window whole, so that rows share its loads; otherwise a few steps at a time.
+
+    That saves only the loop's own instructions. They cost nothing on a core that is ours alone,
+    and a tenth of the time on one that another hardware thread is using.
+    """
+    draft, sums, loop = form.draft, form.sums, summed[-1]
+    count = dims.ceil_div(loop.axis.extent, loop.step)
+    if not isinstance(count, int):
+        return
+    if count <= _LONGEST_UNROLLED_WINDOW:
+        if draft.decide(f"{sums.name}.unroll_window", tile.leaves_room(draft.target)):
+            draft.unroll(sums, summed.pop())
+        return
+
+    def cost(factor: int) -> float:
+        code = (factor + count % factor) * tile.rows * tile.vectors
+        return 1 / factor + (code > _MOST_UNROLLED_PRODUCTS) + (count < 4 * factor)
+
+    if (factor := draft.choose(f"{sums.name}.unroll", (1, 2, 4), cost)) > 1:
+        summed[-1], within = draft.split(sums, loop, factor, "step")
+        draft.unroll(sums, within)
 
 
 def sketch_unit(draft: Draft, unit: Unit) -> None:

@@ -9,7 +9,7 @@ from kilnc.target import Dot, Target
 
 _FMA_PORTS = 2
 _LOAD_PORTS = 2
-_FMA_LATENCY = 4
+_FMA_LATENCY = 4.6  # Four cycles, and the slack without which the ports cannot be kept full.
 _MEMORY_BYTES = 6  # Per cycle, for one core.
 _MOST_ROWS = 8  # More rows than a cache set has ways evict one another at unlucky pitches.
 _MOST_VECTORS = 4  # A wider panel has to stream faster than the second cache can be relied on to.

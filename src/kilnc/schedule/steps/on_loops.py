@@ -203,7 +203,7 @@ class Tensorize(Step, verb="tensorize"):
     """A short loop of a sum of products becomes one dot instruction, with the loops inside it.
 
     Around just the vector loop it is a vector instruction; around rows and the vector loop, a
-    matrix one. Where the target has none for the types and the layout, the loop is unrolled.
+    matrix one. Where the target has none for the types and the layout, the loop stays a loop.
     """
 
     stage: str
