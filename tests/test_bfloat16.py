@@ -116,8 +116,8 @@ def test_every_product_uses_the_instruction(name, instruction):
 def test_the_roofline_is_that_of_the_dot_instruction(name, monkeypatch):
     built = []
 
-    def build(tensors, schedule, level):
-        built.append(make_kernel(define(tensors), level, schedule))
+    def build(*arguments):
+        built.append(kilnc.build(*arguments))
         return lambda *arrays: None
 
     monkeypatch.setattr(roofline, "build", build)

@@ -9,7 +9,6 @@ import pytest
 from kilnc import dtypes, te
 from kilnc.errors import ExpressionError, InputError
 from kilnc.kernels import build
-from kilnc.target import find_target
 from kilnc.te.primitives import PRIMITIVES, evaluate
 
 SPECIAL = [
@@ -33,7 +32,7 @@ def compute(function, *arrays, level="host"):
     inputs = [te.placeholder((n,), array.dtype.name) for array in arrays]
     result = te.compute((n,), lambda i: function(*(x[i] for x in inputs)))
     out = np.empty(len(arrays[0]), result.dtype.numpy)
-    build([*inputs, result], target=find_target(level))(*arrays, out)
+    build([*inputs, result], target=level)(*arrays, out)
     return out
 
 
@@ -116,7 +115,7 @@ def test_a_strict_sum_keeps_its_order(level):
         np.random.default_rng(0).standard_normal((3, 1000), np.float32),
         np.empty(3, np.float32),
     )
-    build([x, total], target=find_target(level))(data, out)
+    build([x, total], target=level)(data, out)
     np.testing.assert_array_equal(out, np.cumsum(data, 1)[:, -1])
 
 
@@ -130,9 +129,7 @@ def test_the_simplifier_keeps_what_nan_and_negative_zero_need():
 
 def test_an_index_from_data_is_checked_in_every_lane(level):
     table, where = te.placeholder((5,)), te.placeholder((19,), "int32")
-    kernel = build(
-        [table, where, te.compute((19,), lambda i: table[where[i]])], target=find_target(level)
-    )
+    kernel = build([table, where, te.compute((19,), lambda i: table[where[i]])], target=level)
     values, out = np.arange(5, dtype=np.float32), np.empty(19, np.float32)
     indices = np.arange(19, dtype=np.int32) % 10 - 5
     kernel(values, indices, out)
@@ -150,5 +147,3 @@ def test_malformed_expressions_are_refused():
         x[0] + x[0].astype("int32")
     with pytest.raises(ExpressionError, match="without reducing"):
         te.compute((4,), lambda i: x[k])
-    with pytest.raises(ExpressionError, match="tensor of its own"):
-        te.compute((4,), lambda i: te.sum(x[k], k) + 1)

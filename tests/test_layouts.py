@@ -5,7 +5,6 @@ from kilnc import dims, dtypes, te
 from kilnc.errors import ExpressionError
 from kilnc.kernels import build
 from kilnc.layout import Layout, Tag, reorder
-from kilnc.target import find_target
 
 
 @pytest.mark.parametrize("text", ["a", "acdb", "Ba16b", "ABcd4b16a4b", ""])
@@ -40,7 +39,8 @@ def test_the_reorder_puts_each_element_at_its_offset_and_zeroes_the_padding(text
     source, layout = te.placeholder(shape), Layout.dense(shape, tag)
     data = np.arange(1, np.prod(shape) + 1, dtype=np.float32).reshape(shape)
     out = np.full(layout.elements, np.nan, np.float32)
-    build([source, reorder(source, tag=tag)], target=find_target(level))(data, out)
+    result = reorder(source, tag=tag)
+    build([source, result], target=level)(data, out.reshape(result.shape))
     assert np.count_nonzero(out) == data.size
     for index in np.random.default_rng(0).integers(0, shape, (200, 3)).tolist():
         assert out[layout.offset(index)] == data[tuple(index)]

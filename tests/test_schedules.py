@@ -9,7 +9,7 @@ from support import assert_close, fenced, normal, pick
 
 from kilnc import dims, loops, te
 from kilnc.errors import ScheduleError
-from kilnc.kernels import LoadedKernel, build, make_kernel
+from kilnc.kernels import build, make_kernel
 from kilnc.loops import ir
 from kilnc.schedule import Schedule, Variant, choose_schedule, define, lower, steps
 from kilnc.target import find_target
@@ -36,9 +36,8 @@ def stencil(rows, columns):
     r, s = te.reduce_axis((-1, 2), "r"), te.reduce_axis((-1, 2), "s")
 
     def window(i, j):
-        return te.sum(
-            te.where(dims.inside((i + r, j + s), x.shape), squares[i + r, j + s], 0), [r, s]
-        )
+        inside = (i + r >= 0) & (i + r < rows) & (j + s >= 0) & (j + s < columns)
+        return te.sum(te.where(inside, squares[i + r, j + s], 0), [r, s])
 
     return [x, te.compute(x.shape, window, "blur")]
 
@@ -115,11 +114,11 @@ def test_random_schedules_of_a_stencil(seed):
 def test_any_answer_to_a_sketchs_open_choices_is_right(seed, level):
     random = np.random.default_rng(seed)
     sizes = [pick(random, [5, 37, 64, 131]) for _ in range(3)]
-    definition, target = define(layer(*sizes)), find_target(level, threads=2)
+    tensors, target = layer(*sizes), find_target(level, threads=2)
     schedule = choose_schedule(
-        definition, target, lambda name, options, cost: pick(random, options)
+        define(tensors), target, lambda name, options, cost: pick(random, options)
     )
-    check_layer(LoadedKernel(make_kernel(definition, target, schedule)), random, *sizes)
+    check_layer(build(tensors, schedule, level), random, *sizes)
 
 
 def test_a_size_that_is_capped_is_not_taken_for_its_cap():

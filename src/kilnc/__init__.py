@@ -1,4 +1,4 @@
-"""kilnc compiles ONNX models to native code.
+"""kilnc compiles ONNX models and tensor expressions to native code.
 
 Names are exported lazily, so that `kilnc.load` imports neither `onnx` nor the compiler.
 """
@@ -10,38 +10,75 @@ from typing import TYPE_CHECKING, Any
 
 from kilnc.errors import (
     ArtifactError,
+    ExpressionError,
     InputError,
     KilnError,
     KilnWarning,
     ModelError,
+    ScheduleError,
     UnsupportedError,
 )
 from kilnc.version import __version__
 
 if TYPE_CHECKING:
+    from kilnc import te
     from kilnc.api import compile
-    from kilnc.runtime import Model, Region, TensorSpec, load
+    from kilnc.dtypes import ALL_TYPES, FLOAT_TYPES, INTEGER_TYPES
+    from kilnc.kernels import BuiltKernel, build, build_library, defop
+    from kilnc.runtime import (
+        Model,
+        Operator,
+        OperatorLibrary,
+        Region,
+        TensorSpec,
+        load,
+        load_library,
+        merge_axes,
+    )
+    from kilnc.schedule import Schedule, steps
 
 __all__ = [
+    "ALL_TYPES",
+    "FLOAT_TYPES",
+    "INTEGER_TYPES",
     "ArtifactError",
+    "BuiltKernel",
+    "ExpressionError",
     "InputError",
     "KilnError",
     "KilnWarning",
     "Model",
     "ModelError",
+    "Operator",
+    "OperatorLibrary",
     "Region",
+    "Schedule",
+    "ScheduleError",
     "TensorSpec",
     "UnsupportedError",
     "__version__",
+    "build",
+    "build_library",
     "compile",
+    "defop",
     "load",
+    "load_library",
+    "merge_axes",
+    "steps",
+    "te",
 ]
+
+# Each is asked in turn for a name, so the lighter come first.
+_HOMES = ("dtypes", "runtime", "schedule", "kernels", "api")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'kilnc' has no attribute {name!r}")
-    return getattr(import_module("kilnc.api" if name == "compile" else "kilnc.runtime"), name)
+    if name == "te":
+        return import_module("kilnc.te")
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := import_module(f"kilnc.{home}"), name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'kilnc' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

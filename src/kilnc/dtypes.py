@@ -84,6 +84,11 @@ COMPUTABLE = (
     *(float16, bfloat16, float32, float64),
 )
 
+# By name, for an operator library's lists of variants.
+FLOAT_TYPES = tuple(dtype.name for dtype in COMPUTABLE if dtype.is_float)
+INTEGER_TYPES = tuple(dtype.name for dtype in COMPUTABLE if dtype.is_integer)
+ALL_TYPES = (*FLOAT_TYPES, *INTEGER_TYPES, bool_.name)
+
 # Layouts can size buffers of these, but no kernel reads or writes them.
 STORAGE_ONLY = (
     DType("int4", "int", 4),
@@ -96,10 +101,14 @@ STORAGE_ONLY = (
 _BY_NAME = {dtype.name: dtype for dtype in COMPUTABLE + STORAGE_ONLY}
 
 
-def as_dtype(dtype: DType | str | np.dtype[Any]) -> DType:
+TypeLike = DType | str | np.dtype[Any] | type
+
+
+def as_dtype(dtype: TypeLike) -> DType:
     if isinstance(dtype, DType):
         return dtype
-    name = dtype if isinstance(dtype, str) else dtype.name
+    name = np.dtype(dtype).name if isinstance(dtype, type) else str(getattr(dtype, "name", dtype))
+    name = name.removeprefix("torch.")
     if name not in _BY_NAME:
         known = ", ".join(known.name for known in COMPUTABLE)
         raise UnsupportedError(f"The element type {name!r} is not supported. Use one of: {known}.")

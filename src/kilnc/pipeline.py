@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -21,9 +20,8 @@ from kilnc.graph.program import Program, sequence
 from kilnc.graph.pruning import prune_rows
 from kilnc.graph.rewriting import rewrite
 from kilnc.kernels import Progress, generate_code, runtime_code
-from kilnc.runtime import abi
-from kilnc.runtime.artifact import Artifact
-from kilnc.runtime.manifest import TensorEntry, VariantEntry
+from kilnc.runtime.artifact import Artifact, platform_entry
+from kilnc.runtime.manifest import Manifest, TensorEntry, VariantEntry
 from kilnc.target import Target
 from kilnc.version import __version__
 
@@ -35,7 +33,7 @@ class Compilation:
     graph: Graph
     calls: list[Call]
     program: Program
-    artifact: Artifact
+    artifact: Artifact[Manifest]
 
 
 def compile_graph(
@@ -69,7 +67,7 @@ def compile_graph(
         emit_driver(program.instructions, program.sizes, target), target, False
     )
     code = [runtime_code(target.architecture), driver, *(k.code for k in program.kernels.values())]
-    artifact = Artifact(
+    artifact = Artifact[Manifest](
         {
             "producer": f"kilnc {__version__}",
             "inputs": [_describe(node.name, node) for node in graph.inputs],
@@ -98,13 +96,8 @@ def _variant(program: Program, calls: list[Call], target: Target, bfloat16: bool
         call.kernel.symbol: [node.operator.__name__ for node in call.operations] for call in calls
     }
     return {
-        "target": target.name,
+        **platform_entry(target, runtime=0),
         "precision": "bf16" if bfloat16 else "f32",
-        "architecture": target.architecture,
-        "system": sys.platform,
-        "features": list(target.features),
-        "abi": abi.VERSION,
-        "runtime": 0,
         "driver": 1,
         "weights": 2 + len(program.kernels),
         "kernels": [

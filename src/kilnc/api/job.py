@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,12 +11,9 @@ from kilnc.dtypes import Array
 from kilnc.errors import KilnWarning, UnsupportedError
 from kilnc.frontend.inputs import Shapes
 from kilnc.graph.constants import Evaluator
-from kilnc.kernels import Progress
+from kilnc.kernels import Progress, compiler_lock
 from kilnc.runtime.pool import thread_count
 from kilnc.target import LEVELS, Target, find_target
-
-# Expressions are interned in one table, and LLVM runs on one thread at a time anyway.
-_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ class Job:
         folded = [
             name for name in frontend.optional_inputs(self.source.proto) if name not in overridden
         ]
-        with _lock:
+        with compiler_lock:
             evaluator = Evaluator(self.target.threads)
             imported = frontend.import_model(
                 self.source, self.shapes, evaluator, values, overridden

@@ -12,7 +12,7 @@ import typer
 from kilnc.cli.output import progress_bar
 from kilnc.errors import KilnError
 from kilnc.runtime import Model, load
-from kilnc.runtime.artifact import MAGIC
+from kilnc.runtime.artifact import MODEL
 
 if TYPE_CHECKING:
     from kilnc.api.job import Job
@@ -70,10 +70,12 @@ class Request:
         """By its content if it has any, and otherwise by its name."""
         try:
             with Path(self.model).open("rb") as file:
-                start = file.read(len(MAGIC))
+                start = file.read(len(MODEL.magic))
         except (OSError, ValueError):
             start = b""
-        return start == MAGIC or (len(start) < len(MAGIC) and self.model.lower().endswith(".kiln"))
+        return start == MODEL.magic or (
+            len(start) < len(MODEL.magic) and self.model.lower().endswith(".kiln")
+        )
 
     def job(self) -> Job:
         from kilnc.api.job import Job  # A .kiln file runs without the compiler.

@@ -78,6 +78,13 @@ def _on_integers(operation: str, operands: list[Value], signed: bool) -> Value:
             return builder.select(x < 0, 0 - x, x) if signed else x
         case "min" | "max" | "larger":
             return x.intrinsic(sign + ("min" if operation == "min" else "max"), operands[1])
+        case "shl" | "shr":
+            # LLVM leaves a shift by the whole width undefined.
+            count, last = operands[1], int(x.element[1:]) - 1
+            if operation == "shr" and signed:
+                return builder.binary("ashr", x, count.intrinsic("umin", last))
+            shifted = x << count if operation == "shl" else x >> count
+            return builder.select(builder.compare("ugt", count, last), 0, shifted)
         case "div" | "rem":
             # The processor traps on a zero divisor, and on the lowest number over -1.
             divisor = operands[1]

@@ -18,7 +18,6 @@ from kilnc.dims import Dim
 from kilnc.loops import ir
 from kilnc.loops.ir import Block, Buffer, Kind, Scope
 from kilnc.runtime import abi
-from kilnc.te.primitives import identity
 
 
 class Emitter(ABC):
@@ -119,27 +118,31 @@ class Emitter(ABC):
             self.memory.store(buffer, offset, store.value.dtype, value, lanes)
             return
         if lanes.variable is not None and lanes.variable not in dims.atoms(offset):
-            value, lanes = self.across_lanes(store.combine, value, buffer), Lanes()
+            value, lanes = self.across_lanes(store.combine, value), Lanes()
         old = self.memory.load(buffer, offset, buffer.dtype, lanes)
-        new = operate(store.combine, [old, value], buffer.dtype, store.strict)
+        new = self.combine(store.combine, old, value, store.strict)
         if lanes.mask is not None and store.partial:
             new = self.builder.select(lanes.mask, new, old)
         self.memory.store(buffer, offset, buffer.dtype, new, lanes)
 
-    def across_lanes(self, operation: str, value: Value, buffer: Buffer) -> Value:
+    def combine(self, combiner: te.Combiner, left: Value, right: Value, strict: bool) -> Value:
+        self.known = {combiner.left: left, combiner.right: right}
+        return self.value(te.strict(combiner.body) if strict else combiner.body)
+
+    def across_lanes(self, combiner: te.Combiner, value: Value) -> Value:
         builder = self.builder
         value = builder.splat(value, self.lanes.count)
         if self.lanes.mask is not None:
-            value = builder.select(self.lanes.mask, value, identity(operation, buffer.dtype))
+            value = builder.select(self.lanes.mask, value, combiner.identity.value)
         while value.lanes > 1:
             half = value.lanes // 2
-            parts = [
+            low, high = (
                 builder.shuffle(value, value, range(start, start + half))
                 if half > 1
                 else builder.extract(value, start)
                 for start in (0, half)
-            ]
-            value = operate(operation, parts, buffer.dtype)
+            )
+            value = builder.splat(self.combine(combiner, low, high, False), half)
         return value
 
     def transpose(self, buffer: Buffer, lanes: int) -> None:
@@ -214,7 +217,7 @@ class Emitter(ABC):
             return self.known[atom]
         builder, extent = self.builder, self.indices(atom.extent)
         given = self.value(atom.value)
-        index = builder.select(given < 0, given + extent, given)
+        index = builder.select(given < 0, given + extent, given) if atom.wraps else given
         bad = builder.compare("uge", index, extent)
         faulty = bad & self.lanes.mask if bad.lanes > 1 and self.lanes.mask is not None else bad
         with builder.when(builder.any(faulty)):

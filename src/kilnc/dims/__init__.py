@@ -34,6 +34,7 @@ from kilnc.dims.division import (
     FloorDiv,
     Mod,
     ceil_div,
+    direction,
     divide_exactly,
     flatten,
     floordiv,
@@ -57,6 +58,7 @@ from kilnc.dims.intervals import (
     is_within,
     maximum,
     minimum,
+    unless_repeated,
     upper_bound,
 )
 
@@ -86,6 +88,7 @@ __all__ = [
     "broadcast",
     "ceil_div",
     "decode",
+    "direction",
     "divide_exactly",
     "encode",
     "equal",
@@ -116,6 +119,7 @@ __all__ = [
     "typical",
     "typical_size",
     "unflatten",
+    "unless_repeated",
     "upper_bound",
     "varies",
 ]

@@ -32,6 +32,8 @@ class Condition:
         return Condition.of(map(function, self.margins))
 
     def __and__(self, other: Condition) -> Condition:
+        if not isinstance(other, Condition):
+            return NotImplemented
         return Condition.of(self.margins + other.margins)
 
     def __bool__(self) -> bool:

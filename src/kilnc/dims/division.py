@@ -249,3 +249,19 @@ def residues(dim: Dim, modulus: int) -> set[int]:
 
 def is_multiple(dim: Dim, factor: int) -> bool:
     return _congruence(dim, factor) == ({0}, factor)
+
+
+def direction(index: Dim, axis: Atom) -> int | None:
+    """1 if `index` never falls as `axis` grows, -1 if it never rises, 0 if it ignores `axis`."""
+    directions = set()
+    for monomial, coefficient in terms(index).items():
+        moving = [atom for atom in monomial if axis in atom.atoms]
+        if not moving:
+            continue
+        if len(moving) > 1 or any(atom.limits[0] < 0 for atom in monomial if atom not in moving):
+            return None
+        inner = direction(moving[0].value, axis) if isinstance(moving[0], FloorDiv) else None
+        if moving[0] is not axis and inner is None:
+            return None
+        directions.add((inner or 1) * (1 if coefficient > 0 else -1))
+    return None if len(directions) > 1 else next(iter(directions), 0)

@@ -177,6 +177,11 @@ def broadcast(left: Dim, right: Dim) -> Dim:
     return Broadcast(*_ordered(left, right)).dim
 
 
+def unless_repeated(index: Dim, extent: Dim) -> Dim:
+    """`index`, or zero if `extent` turns out to be 1."""
+    return index * minimum(maximum(extent - 1, 0), 1)
+
+
 def is_clamp_of(clamped: Dim, size: Dim) -> bool:
     """Whether `clamped` is `min(limit, size)`, and so is 1 only when `size` is.
 

@@ -6,9 +6,10 @@ variable, or an operation that a polynomial cannot express, such as floor divisi
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -87,6 +88,7 @@ class Variable(Atom):
 
     name: str
     extent: Dim
+    number: int = field(default_factory=itertools.count().__next__, kw_only=True)  # Oldest first.
     varies = True
 
     def __str__(self) -> str:
@@ -153,28 +155,32 @@ class Polynomial(metaclass=Interned):
         return -self + other
 
     def __floordiv__(self, divisor: Dim) -> Dim:
-        return division.floordiv(self, divisor)
+        return division.floordiv(self, divisor) if _is_dim(divisor) else NotImplemented
 
     def __rfloordiv__(self, value: Dim) -> Dim:
-        return division.floordiv(value, self)
+        return division.floordiv(value, self) if _is_dim(value) else NotImplemented
 
     def __mod__(self, divisor: Dim) -> Dim:
-        return division.mod(self, divisor)
+        return division.mod(self, divisor) if _is_dim(divisor) else NotImplemented
 
     def __rmod__(self, value: Dim) -> Dim:
-        return division.mod(value, self)
+        return division.mod(value, self) if _is_dim(value) else NotImplemented
 
     def __ge__(self, other: Dim) -> Condition:
-        return conditions.at_least(self, other)
+        return conditions.at_least(self, other) if _is_dim(other) else NotImplemented
 
     def __gt__(self, other: Dim) -> Condition:
-        return conditions.at_least(self, other + 1)
+        return conditions.at_least(self, other + 1) if _is_dim(other) else NotImplemented
 
     def __le__(self, other: Dim) -> Condition:
-        return conditions.at_least(other, self)
+        return conditions.at_least(other, self) if _is_dim(other) else NotImplemented
 
     def __lt__(self, other: Dim) -> Condition:
-        return conditions.at_least(other, self + 1)
+        return conditions.at_least(other, self + 1) if _is_dim(other) else NotImplemented
+
+
+def _is_dim(value: object) -> bool:
+    return isinstance(value, int | Polynomial)
 
 
 @lru_cache(maxsize=1 << 15)

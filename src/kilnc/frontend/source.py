@@ -17,7 +17,7 @@ from kilnc import dtypes
 from kilnc.dtypes import Array, DType
 from kilnc.errors import ModelError, UnsupportedError
 from kilnc.graph import Constant
-from kilnc.runtime.artifact import MAGIC
+from kilnc.runtime.artifact import LIBRARY, MODEL
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 
@@ -26,7 +26,8 @@ _LFS_POINTER = b"version https://git-lfs"
 _LFS_ADVICE = "a Git LFS pointer, not the file it stands for. Run `git lfs pull`"
 _OTHER_FORMATS = {
     _LFS_POINTER: _LFS_ADVICE,
-    MAGIC: "a compiled .kiln file, not an ONNX model. Open it with kilnc.load",
+    LIBRARY.magic: "an operator library, not an ONNX model. Open it with kilnc.load_library",
+    MODEL.magic: "a compiled .kiln file, not an ONNX model. Open it with kilnc.load",
     b"PK\x03\x04": "a ZIP archive, such as a PyTorch checkpoint or an .npz. Export it to ONNX",
     b"\x1f\x8b": "compressed with gzip. Unpack it",
     b"GGUF": "a GGUF model, not an ONNX model",

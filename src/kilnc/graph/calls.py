@@ -94,7 +94,7 @@ class KernelLibrary:
             before, after = node["before"][axis], node["after"][axis]
             for start, thickness in ((0, before), (before + inner.shape[axis], after)):
                 if thickness != 0:
-                    slab = te.compute(
+                    slab = te.tabulate(
                         ops.replaced(shape, axis, thickness), lambda *_: value, "halo"
                     )
                     slabs[slab] = layout.window(ops.replaced(corner, axis, start))

@@ -21,16 +21,18 @@ from kilnc.graph.calls import Call, KernelLibrary
 from kilnc.graph.fusion import fuse
 from kilnc.graph.layouts import Placement
 from kilnc.graph.nodes import Constant, Graph, Node, Operation
-from kilnc.kernels import Kernel, LoadedKernel
+from kilnc.kernels import Kernel
 from kilnc.layout import Layout, Tag, reorder
 from kilnc.runtime import abi
+from kilnc.runtime.arguments import address_of
+from kilnc.runtime.launcher import Launcher
 from kilnc.target import find_target
 
 
 @dataclass
 class Evaluator:
     threads: int
-    loaded: dict[Kernel, LoadedKernel] = field(default_factory=dict)
+    loaded: dict[Kernel, Launcher] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.library = KernelLibrary(find_target("host", self.threads))
@@ -67,9 +69,11 @@ class Evaluator:
 
         for call in calls:
             if call.kernel not in self.loaded:
-                self.loaded[call.kernel] = LoadedKernel(call.kernel)
+                self.loaded[call.kernel] = call.kernel.link()
+            addresses = np.array([address_of(buffer(part)) for part in call.arguments], np.uint64)
+            scratch = dims.typical(call.kernel.needs.scratch_bytes(self.threads))
             try:
-                self.loaded[call.kernel](*map(buffer, call.arguments))
+                self.loaded[call.kernel].launch(addresses.tobytes(), scratch)
             except InputError as error:
                 lookups = (part for part in call.operations if part.instance.lookups)
                 names = " or ".join(repr(name) for part in lookups for name in part.origins)

@@ -19,7 +19,6 @@ from kilnc.dims import Shape
 from kilnc.dtypes import DType
 from kilnc.graph.forms import Form
 from kilnc.graph.nodes import SMALL, Node, Operation, constant
-from kilnc.te.primitives import identity
 
 _FEW_FLOATS = 8  # More than these are weights, which kernels compute faster.
 
@@ -90,8 +89,8 @@ def _evaluate(node: Operation) -> list[te.Expr]:
             dict(zip(body.axes, place, strict=True)) for place in _places(extents)
         ]
         terms = (te.replace_loads(te.substitute(body.body, place), element) for place in places)
-        start: te.Expr = te.const(identity(body.operation, body.dtype), body.dtype)
-        return reduce(lambda a, b: te.apply(body.operation, a, b), terms, start)
+        start: te.Expr = body.combiner.identity
+        return reduce(body.combiner, terms, start)
 
     return [element(node.instance.output, at) for at in _places(node.shape)]
 

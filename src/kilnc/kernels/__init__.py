@@ -1,13 +1,24 @@
-"""One expression to one callable, and the disk cache between them."""
+"""One expression to one callable, the disk cache between them, and libraries of such kernels."""
 
-from kilnc.kernels.callable import LoadedKernel, build
-from kilnc.kernels.compiler import Kernel, Progress, generate_code, make_kernel, runtime_code
+from kilnc.kernels.building import BuiltKernel, build
+from kilnc.kernels.compiler import (
+    Kernel,
+    Progress,
+    compiler_lock,
+    generate_code,
+    make_kernel,
+    runtime_code,
+)
+from kilnc.kernels.libraries import build_library, defop
 
 __all__ = [
+    "BuiltKernel",
     "Kernel",
-    "LoadedKernel",
     "Progress",
     "build",
+    "build_library",
+    "compiler_lock",
+    "defop",
     "generate_code",
     "make_kernel",
     "runtime_code",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -12,10 +13,17 @@ from kilnc import dims, loops, schedule
 from kilnc.codegen import machine
 from kilnc.codegen.kernel import Needs, emit_kernel
 from kilnc.codegen.pool import emit_runtime
+from kilnc.errors import UnsupportedError
 from kilnc.kernels import cache as disk
 from kilnc.layout import Layout
+from kilnc.runtime.launcher import Launcher
 from kilnc.schedule import Definition, Schedule
 from kilnc.target import Target
+
+# Expressions are interned in one table, and LLVM runs on one thread at a time anyway.
+compiler_lock = threading.RLock()
+
+LEVELS = ("te", "schedule", "loops", "unrolled", "llvm", "asm")
 
 Progress = Callable[[str, int, int], None]  # Told the activity, the steps done, and their total.
 _Runner = Callable[[Callable[[], bytes]], Callable[[], bytes]]  # Gives a way to await the work.
@@ -80,6 +88,13 @@ class Kernel:
 
         return run(finish), needs
 
+    def link(self) -> Launcher:
+        """Load the code into this process."""
+        target = self.target
+        if missing := target.missing_features():
+            raise UnsupportedError(f"This CPU lacks {', '.join(missing)} for {target.name}.")
+        return Launcher(self.code, self.symbol, runtime_code(target.architecture), target.threads)
+
     def _loops(self) -> loops.Function:
         return schedule.lower(self.definition, self.schedule, self.target.lanes)
 
@@ -87,7 +102,9 @@ class Kernel:
         return loops.run_passes(self._loops(), self.target)
 
     def show(self, level: str) -> str:
-        """The kernel as "te", "schedule", "loops", "unrolled", "llvm" or "asm"."""
+        """The kernel as text, at one of `LEVELS`."""
+        if level not in LEVELS:
+            raise UnsupportedError(f"Unknown level {level!r}. Choose from: {', '.join(LEVELS)}.")
         if level in ("te", "schedule"):
             return str(self.definition if level == "te" else self.schedule)
         if level in ("loops", "unrolled"):
@@ -101,7 +118,7 @@ def make_kernel(definition: Definition, target: Target, chosen: Schedule | None 
     return Kernel(definition, chosen or schedule.choose_schedule(definition, target), target)
 
 
-def generate_code(kernels: Iterable[Kernel], progress: Progress) -> None:
+def generate_code(kernels: Iterable[Kernel], progress: Progress = lambda *_: None) -> None:
     """LLVM works on one kernel, in a thread of its own, while Python lowers the next."""
     distinct = list(dict.fromkeys(kernels))
     # That thread needs the interpreter for a moment between calls, and would wait 5 ms each time.

@@ -14,4 +14,4 @@ def reorder(source: te.Tensor, *, tag: Tag) -> te.Tensor:
         indices = tag.to_logical(physical)
         return te.strict(te.where(dims.inside(indices, source.shape), source[indices], 0))
 
-    return te.compute(tag.physical_shape(source.shape), element, name="reorder")
+    return te.tabulate(tag.physical_shape(source.shape), element, name="reorder")

@@ -87,7 +87,7 @@ class Allocate:
 
 @dataclass(frozen=True)
 class Store:
-    """`buffer[offset] = value`, or with an operation to `combine` by, `buffer[offset] += value`.
+    """`buffer[offset] = value`, or with a way to `combine` them, `buffer[offset] += value`.
 
     In a vector loop that `offset` does not depend on, all lanes are combined into one element.
     A value wider than the buffer's elements is the word that begins at `offset`.
@@ -96,7 +96,7 @@ class Store:
     buffer: Buffer
     offset: Dim
     value: te.Expr
-    combine: str | None = None
+    combine: te.Combiner | None = None
     strict: bool = False
     partial: bool = False  # The lanes hold partial results, so masked ones must keep theirs.
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from kilnc.loops import ir
 from kilnc.loops.ir import Block, Buffer, Function, Kind
 
-_ASSIGNMENTS = {None: "=", "add": "+=", "mul": "*="}
+_OPERATORS = {"None": "", "add": "+", "mul": "*"}
 
 
 def format_function(function: Function) -> str:
@@ -52,7 +52,7 @@ def _lines(block: Block) -> Iterator[str]:
                 yield f"{buffer.scope} {_declaration(buffer)}"
                 yield from _lines(body)
             case ir.Store(buffer, offset, value, combine):
-                yield f"{buffer.name}[{offset}] {_ASSIGNMENTS.get(combine, f'{combine}=')} {value}"
+                yield f"{buffer.name}[{offset}] {_OPERATORS.get(str(combine), combine)}= {value}"
             case ir.Prefetch(buffer, byte):
                 yield f"prefetch {buffer.name} at byte {byte}"
             case ir.Transpose(buffer, lanes):

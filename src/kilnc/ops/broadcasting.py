@@ -31,7 +31,7 @@ def broadcast_indices(indices: Sequence[Dim], shape: Shape, own: Shape) -> Shape
     def index(position: Dim, size: Dim, extent: Dim) -> Dim:
         if extent == size or dims.is_clamp_of(extent, size):
             return position
-        return position * dims.minimum(dims.maximum(extent - 1, 0), 1)  # Zero if the extent is 1.
+        return dims.unless_repeated(position, extent)
 
     skipped = len(shape) - len(own)
     return tuple(map(index, indices[skipped:], shape[skipped:], own))

@@ -24,7 +24,7 @@ def elementwise(function: Callable[..., Expr], name: str | None = None) -> Opera
             operands = (tensor[broadcast_indices(at, shape, tensor.shape)] for tensor in tensors)
             return function(*operands, **attributes)
 
-        return te.compute(shape, element, operator.__name__, requirements)
+        return te.tabulate(shape, element, operator.__name__, requirements)
 
     operator.__name__ = name or function.__name__
     ELEMENTWISE.add(operator)
@@ -42,8 +42,8 @@ sqrt, exp, log, tanh, erf = map(_primitive, ("sqrt", "exp", "log", "tanh", "erf"
 sin, cos, gelu = map(_primitive, ("sin", "cos", "gelu"))
 less, less_equal, equal = map(_primitive, ("less", "less_equal", "equal"))
 and_, or_, xor, not_ = map(_primitive, ("and", "or", "xor", "not"))
-isnan = elementwise(te.isnan)
-where = elementwise(te.where)
+isnan, sigmoid = map(elementwise, (te.isnan, te.sigmoid))
+modulo, where = elementwise(te.modulo), elementwise(te.where)
 
 
 @elementwise
@@ -58,19 +58,12 @@ def isinf(x: Expr, *, negative: bool, positive: bool) -> Expr:
 
 @elementwise
 def sign(x: Expr) -> Expr:
-    return te.where(x > 0, 1, te.where(x < 0, -1, x))
+    return te.where(x > 0, 1, te.where(x < 0, te.const(-1, x.dtype), x))
 
 
 @elementwise
 def reciprocal(x: Expr) -> Expr:
     return 1 / x
-
-
-@elementwise
-def modulo(x: Expr, divisor: Expr) -> Expr:
-    """The remainder that has the divisor's sign."""
-    rest = te.remainder(x, divisor)
-    return te.where(~te.equal(rest, 0) & ((rest < 0) ^ (divisor < 0)), rest + divisor, rest)
 
 
 @elementwise
@@ -113,12 +106,6 @@ def leaky_relu(x: Expr, slope: Expr) -> Expr:
 @elementwise
 def elu(x: Expr, *, alpha: float, gamma: float = 1.0) -> Expr:
     return te.where(x > 0, x, (te.exp(x) - 1) * alpha) * gamma
-
-
-@elementwise
-def sigmoid(x: Expr) -> Expr:
-    small = te.exp_negative(-abs(x))
-    return te.where(x < 0, small, 1) / (small + 1)
 
 
 @elementwise

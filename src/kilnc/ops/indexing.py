@@ -26,7 +26,7 @@ def _not_beyond(sizes: Shape, extents: Shape) -> list[Requirement]:
 def gather(data: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     end = axis + indices.rank
     shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
-    return te.compute(
+    return te.tabulate(
         shape,
         lambda *at: data[[*at[:axis], indices[at[axis:end]], *at[end:]]],
         "gather",
@@ -38,7 +38,7 @@ def gather_elements(data: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     if indices.rank != data.rank:
         raise ExpressionError(f"The indices have {indices.rank} axes, and the data {data.rank}.")
     others = [shape[:axis] + shape[axis + 1 :] for shape in (indices.shape, data.shape)]
-    return te.compute(
+    return te.tabulate(
         indices.shape,
         lambda *at: data[[*at[:axis], indices[at], *at[axis + 1 :]]],
         "gather_elements",
@@ -59,4 +59,4 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_axes: int) -> Tensor:
     shape = (*outer, *data.shape[batch_axes + depth :])
     requirements = _not_empty(data.shape[batch_axes : batch_axes + depth], shape)
     requirements += _not_beyond(indices.shape[:batch_axes], data.shape[:batch_axes])
-    return te.compute(shape, element, "gather_nd", requirements)
+    return te.tabulate(shape, element, "gather_nd", requirements)

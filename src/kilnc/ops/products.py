@@ -30,10 +30,10 @@ def _contract(
         left, right = factors(at)
         return te.sum(left.astype(wide) * right.astype(wide), axes)
 
-    sums = te.compute(shape, element, name, requirements)
+    sums = te.tabulate(shape, element, name, requirements)
     if widen or wide is dtype:
         return sums
-    return te.compute(shape, lambda *at: sums[at].astype(dtype), "narrow")
+    return te.tabulate(shape, lambda *at: sums[at].astype(dtype), "narrow")
 
 
 def matmul(a: Tensor, b: Tensor, *, widen: bool = False) -> Tensor:
@@ -43,7 +43,7 @@ def matmul(a: Tensor, b: Tensor, *, widen: bool = False) -> Tensor:
     requirements.append(
         Requirement(dims.equal(*depths), "Cannot multiply {} columns by {} rows.", depths)
     )
-    k = te.reduce_axis((0, depths[1]))
+    k = te.summed_index((0, depths[1]))
 
     def factors(at: Shape) -> tuple[Expr, Expr]:
         left, right = (broadcast_indices(at[:-2], batch, x.shape[:-2]) for x in (a, b))
@@ -81,8 +81,8 @@ def convolve(
             (filters,),
         ),
     ]
-    channel = te.reduce_axis((0, depth), "c")
-    taps = [te.reduce_axis((0, size), "tap") for size in window]
+    channel = te.summed_index((0, depth), "c")
+    taps = [te.summed_index((0, size), "tap") for size in window]
 
     def factors(at: Shape) -> tuple[Expr, Expr]:
         image, output, *place = at

@@ -15,11 +15,11 @@ def _over(
     shape: Shape, axes: Axes, reducer: te.Reducer, term: Callable[[Shape], Expr], name: str
 ) -> Tensor:
     def element(*at: Dim) -> Expr:
-        running = {axis: te.reduce_axis((0, shape[axis])) for axis in axes}
+        running = {axis: te.summed_index((0, shape[axis])) for axis in axes}
         full = tuple(running.get(axis, index) for axis, index in enumerate(at))
         return reducer(term(full), list(running.values()))
 
-    return te.compute(
+    return te.tabulate(
         [1 if axis in axes else size for axis, size in enumerate(shape)], element, name
     )
 
@@ -39,12 +39,12 @@ def _count(x: Tensor, axes: Axes) -> Expr:
 
 def reduce(x: Tensor, *, axes: Axes, reducer: te.Reducer) -> Tensor:
     result = _over(x.shape, axes, reducer, lambda at: _wide(x, at), "reduced")
-    return te.compute(result.shape, lambda *at: result[at].astype(x.dtype), "reduce")
+    return te.tabulate(result.shape, lambda *at: result[at].astype(x.dtype), "reduce")
 
 
 def mean(x: Tensor, *, axes: Axes) -> Tensor:
     total = _over(x.shape, axes, te.sum, lambda at: _wide(x, at), "total")
-    return te.compute(
+    return te.tabulate(
         total.shape, lambda *at: (total[at] / _count(x, axes)).astype(x.dtype), "mean"
     )
 
@@ -69,10 +69,10 @@ def _shifted(x: Tensor, axes: Axes) -> Callable[[Shape], Expr]:
 
 def softmax(x: Tensor, *, axes: Axes) -> Tensor:
     shifted = _shifted(x, axes)
-    weights = te.compute(x.shape, lambda *at: te.exp_negative(shifted(at)), "weights")
+    weights = te.tabulate(x.shape, lambda *at: te.exp_negative(shifted(at)), "weights")
     total = _over(x.shape, axes, te.sum, lambda at: weights[at], "total")
-    scale = te.compute(total.shape, lambda *at: 1 / total[at], "scale")
-    return te.compute(
+    scale = te.tabulate(total.shape, lambda *at: 1 / total[at], "scale")
+    return te.tabulate(
         x.shape, lambda *at: (weights[at] * scale[_row(at, axes)]).astype(x.dtype), "softmax"
     )
 
@@ -88,8 +88,8 @@ def log_softmax(x: Tensor, *, axes: Axes) -> Tensor:
     ties = _over(
         x.shape, axes, te.sum, lambda at: te.equal(shifted(at), 0).astype(rest.dtype), "ties"
     )
-    offset = te.compute(rest.shape, lambda *at: te.log1p(ties[at] - 1 + rest[at]), "offset")
-    return te.compute(
+    offset = te.tabulate(rest.shape, lambda *at: te.log1p(ties[at] - 1 + rest[at]), "offset")
+    return te.tabulate(
         x.shape, lambda *at: (shifted(at) - offset[_row(at, axes)]).astype(x.dtype), "log_softmax"
     )
 
@@ -98,13 +98,15 @@ def normalize(x: Tensor, *, axes: Axes, epsilon: float, center: bool = True) -> 
     """To a mean of zero and a variance of one, in two passes: one would cancel at a large mean."""
     count = _count(x, axes)
     total = _over(x.shape, axes, te.sum, lambda at: _wide(x, at), "total")
-    average = te.compute(total.shape, lambda *at: total[at] / count, "average")
+    average = te.tabulate(total.shape, lambda *at: total[at] / count, "average")
 
     def deviation(at: Shape) -> Expr:
         return _wide(x, at) - average[_row(at, axes)] if center else _wide(x, at)
 
     squares = _over(x.shape, axes, te.sum, lambda at: deviation(at) * deviation(at), "squares")
-    scale = te.compute(total.shape, lambda *at: 1 / te.sqrt(squares[at] / count + epsilon), "scale")
-    return te.compute(
+    scale = te.tabulate(
+        total.shape, lambda *at: 1 / te.sqrt(squares[at] / count + epsilon), "scale"
+    )
+    return te.tabulate(
         x.shape, lambda *at: (deviation(at) * scale[_row(at, axes)]).astype(x.dtype), "normalize"
     )

@@ -18,20 +18,20 @@ def cumulative_sum(
     blocked = levels > 0 and dims.limits(length)[1] > 2 * _BLOCK
 
     def partial(at: dims.Shape, start: Dim, stop: Dim) -> Expr:
-        k = te.reduce_axis((0, _BLOCK if blocked else length))
+        k = te.summed_index((0, _BLOCK if blocked else length))
         term = x[replaced(at, axis, start + k)].astype(dtype)
         return te.sum(te.where(dims.at_least(stop, start + k + 1), term, 0), k)
 
     def own_block(*at: Dim) -> Expr:
         return partial(at, at[axis] // _BLOCK * _BLOCK if blocked else 0, at[axis] + 1 - exclusive)
 
-    within = te.compute(x.shape, own_block, "within")
+    within = te.tabulate(x.shape, own_block, "within")
     if not blocked:
-        return te.compute(x.shape, lambda *at: within[at].astype(x.dtype), "cumulative_sum")
+        return te.tabulate(x.shape, lambda *at: within[at].astype(x.dtype), "cumulative_sum")
     blocks = replaced(x.shape, axis, dims.ceil_div(length, _BLOCK))
-    totals = te.compute(blocks, lambda *at: partial(at, at[axis] * _BLOCK, length), "totals")
+    totals = te.tabulate(blocks, lambda *at: partial(at, at[axis] * _BLOCK, length), "totals")
     before = cumulative_sum(totals, axis=axis, exclusive=True, levels=levels - 1)
-    return te.compute(
+    return te.tabulate(
         x.shape,
         lambda *at: (within[at] + before[replaced(at, axis, at[axis] // _BLOCK)]).astype(x.dtype),
         "cumulative_sum",
@@ -41,7 +41,7 @@ def cumulative_sum(
 def positions_of_steps(counts: Tensor, *, length: Dim) -> Tensor:
     """For a running count that ends at `length`: where it first exceeds 0, 1, 2, ..."""
     (size,) = counts.shape
-    position = te.compute((length,), lambda j: 0, "start")
+    position = te.tabulate((length,), lambda j: 0, "start")
     for level in range(_LEVELS, -1, -1):
         stride = _BLOCK**level
         steps = dims.ceil_div(size, stride) if level == _LEVELS else _BLOCK
@@ -53,9 +53,9 @@ def _skip_ahead(counts: Tensor, position: Tensor, stride: int, steps: Dim) -> Te
     last = te.index_value(counts.shape[0] - 1)
 
     def passed(j: Dim) -> Expr:
-        k = te.reduce_axis((0, steps))
+        k = te.summed_index((0, steps))
         end = te.minimum(position[j] + ((k + 1) * stride - 1), last)
         return te.sum((counts[end] <= j).astype(dtypes.int64), k)
 
-    skipped = te.compute(position.shape, passed, "skipped")
-    return te.compute(position.shape, lambda j: position[j] + skipped[j] * stride, "position")
+    skipped = te.tabulate(position.shape, passed, "skipped")
+    return te.tabulate(position.shape, lambda j: position[j] + skipped[j] * stride, "position")

@@ -19,7 +19,7 @@ def replaced(values: Shape, axis: int, *new: Dim) -> Shape:
 
 def copy(x: Tensor) -> Tensor:
     """Unlike the views below, this always gets a buffer of its own."""
-    return te.compute(x.shape, lambda *at: x[at], "copy")
+    return te.tabulate(x.shape, lambda *at: x[at], "copy")
 
 
 def reshape(x: Tensor, *, shape: Shape) -> Tensor:
@@ -27,7 +27,7 @@ def reshape(x: Tensor, *, shape: Shape) -> Tensor:
     fits = Requirement(
         dims.equal(before, after), "Cannot reshape {} elements to {}.", (before, after)
     )
-    return te.compute(
+    return te.tabulate(
         shape, lambda *at: x[dims.unflatten(dims.flatten(at, shape), x.shape)], "reshape", [fits]
     )
 
@@ -35,7 +35,7 @@ def reshape(x: Tensor, *, shape: Shape) -> Tensor:
 def transpose(x: Tensor, *, order: tuple[int, ...]) -> Tensor:
     if sorted(order) != list(range(x.rank)):
         raise ExpressionError(f"{list(order)} is not an order of {x.rank} axes.")
-    return te.compute(
+    return te.tabulate(
         [x.shape[axis] for axis in order],
         lambda *at: x[[at[order.index(axis)] for axis in range(x.rank)]],
         "transpose",
@@ -44,7 +44,7 @@ def transpose(x: Tensor, *, order: tuple[int, ...]) -> Tensor:
 
 def slice_axis(x: Tensor, *, axis: int, start: Dim, length: Dim, step: int = 1) -> Tensor:
     """The caller sees to it that the slice lies inside `x`."""
-    return te.compute(
+    return te.tabulate(
         replaced(x.shape, axis, length),
         lambda *at: x[replaced(at, axis, start + at[axis] * step)],
         "slice",
@@ -53,14 +53,14 @@ def slice_axis(x: Tensor, *, axis: int, start: Dim, length: Dim, step: int = 1) 
 
 def expand(x: Tensor, *, shape: Shape) -> Tensor:
     shape, requirements = broadcast_shapes(x.shape, shape)
-    return te.compute(
+    return te.tabulate(
         shape, lambda *at: x[broadcast_indices(at, shape, x.shape)], "expand", requirements
     )
 
 
 def tile(x: Tensor, *, repeats: Shape) -> Tensor:
     shape = [extent * count for extent, count in zip(x.shape, repeats, strict=True)]
-    return te.compute(shape, lambda *at: x[list(map(dims.mod, at, x.shape))], "tile")
+    return te.tabulate(shape, lambda *at: x[list(map(dims.mod, at, x.shape))], "tile")
 
 
 def concat(*pieces: Tensor, axis: int) -> Tensor:
@@ -82,7 +82,7 @@ def concat(*pieces: Tensor, axis: int) -> Tensor:
         return te.where(beyond, element(at, middle, high), element(at, low, middle))
 
     shape = replaced(first.shape, axis, starts[-1])
-    return te.compute(shape, lambda *at: element(at, 0, len(pieces)), "concat", requirements)
+    return te.tabulate(shape, lambda *at: element(at, 0, len(pieces)), "concat", requirements)
 
 
 def _padded(shape: Shape, before: Shape, after: Shape) -> Shape:
@@ -94,7 +94,7 @@ def pad(x: Tensor, value: Tensor, *, before: Shape, after: Shape) -> Tensor:
         source = [index - margin for index, margin in zip(at, before, strict=True)]
         return te.where(dims.inside(source, x.shape), x[source], value[()])
 
-    return te.compute(_padded(x.shape, before, after), element, "pad")
+    return te.tabulate(_padded(x.shape, before, after), element, "pad")
 
 
 def extend(
@@ -120,7 +120,7 @@ def extend(
         Requirement(dims.at_least(extent, dims.minimum(size, 1)), "Cannot extend an empty axis.")
         for extent, size in zip(x.shape, shape, strict=True)
     ]
-    return te.compute(
+    return te.tabulate(
         shape, lambda *at: x[list(map(source, at, before, x.shape, shape))], "extend", requirements
     )
 
@@ -130,14 +130,14 @@ def triangle(x: Tensor, *, upper: bool, diagonal: Dim) -> Tensor:
         above = at[-1] - at[-2] - diagonal
         return te.where(dims.at_least(above if upper else -above, 0), x[at], 0)
 
-    return te.compute(x.shape, element, "triangle")
+    return te.tabulate(x.shape, element, "triangle")
 
 
 def literal(*, elements: tuple[Expr, ...], shape: Shape, dtype: DType) -> Tensor:
     """A small tensor of expressions in sizes, such as another tensor's shape."""
     options = elements or (te.const(0, dtype),)
-    return te.compute(shape, lambda *at: te.choose(dims.flatten(at, shape), options), "literal")
+    return te.tabulate(shape, lambda *at: te.choose(dims.flatten(at, shape), options), "literal")
 
 
 def arange(*, length: Dim) -> Tensor:
-    return te.compute((length,), te.index_value, "arange")
+    return te.tabulate((length,), te.index_value, "arange")

@@ -57,7 +57,7 @@ class Window:
         return counts, requirements
 
     def taps(self) -> list[Dim]:
-        return [te.reduce_axis((0, size), "tap") for size in self.size]
+        return [te.summed_index((0, size), "tap") for size in self.size]
 
     def positions(self, place: Shape, taps: list[Dim]) -> Iterator[Dim]:
         for axis, tap in enumerate(taps):
@@ -73,12 +73,12 @@ def _pool(x: Tensor, window: Window, reducer: te.Reducer, outside: float, name: 
         value = x[[*at[:2], *source]].astype(dtypes.accumulator(x.dtype))
         return reducer(te.where(dims.inside(source, x.shape[2:]), value, outside), taps)
 
-    return te.compute((*x.shape[:2], *counts), element, name, requirements)
+    return te.tabulate((*x.shape[:2], *counts), element, name, requirements)
 
 
 def max_pool(x: Tensor, *, window: Window) -> Tensor:
     peaks = _pool(x, window, te.max, x.dtype.lowest, "peaks")
-    return te.compute(peaks.shape, lambda *at: peaks[at].astype(x.dtype), "max_pool")
+    return te.tabulate(peaks.shape, lambda *at: peaks[at].astype(x.dtype), "max_pool")
 
 
 def average_pool(x: Tensor, *, window: Window, count_padding: bool) -> Tensor:
@@ -98,4 +98,4 @@ def average_pool(x: Tensor, *, window: Window, count_padding: bool) -> Tensor:
         count = dims.product(taps_inside(axis, index) for axis, index in enumerate(at[2:]))
         return (sums[at] / count).astype(x.dtype)
 
-    return te.compute(sums.shape, element, "average_pool")
+    return te.tabulate(sums.shape, element, "average_pool")

@@ -70,8 +70,8 @@ def _both_sides(
         squares = [[element(i, j, at) for i in range(columns)] for j in range(columns)]
         return te.choose(q, [_times(matrix, p, column) for column in squares])
 
-    half = te.compute((rows, columns, *rest), left, "half")
-    return te.compute(
+    half = te.tabulate((rows, columns, *rest), left, "half")
+    return te.tabulate(
         (rows, rows, *rest),
         lambda p, q, *at: _times(matrix, q, [half[[p, j, *at]] for j in range(columns)]),
         name,
@@ -105,6 +105,6 @@ def winograd_result(products: Tensor, *, size: int, shape: Shape) -> Tensor:
     tiles = _both_sides(
         _matrices(size)[2], products.shape[2:], lambda i, j, at: products[[i, j, *at]], "tiles"
     )
-    return te.compute(
+    return te.tabulate(
         shape, lambda n, c, h, w: tiles[h % size, w % size, n, h // size, w // size, c], "result"
     )

@@ -39,7 +39,7 @@ def peak_operations(target: Target) -> float:
     columns, depth, repeats = 2 * target.lanes, 128, 512
     shapes = (rows, depth), (depth // group, columns, group), (_TASKS, rows, columns)
     a, b = te.placeholder(shapes[0], dtype, "a"), te.placeholder(shapes[1], dtype, "b")
-    again, k = te.reduce_axis((0, repeats), "again"), te.reduce_axis((0, depth), "k")
+    again, k = te.summed_index((0, repeats), "again"), te.summed_index((0, depth), "k")
 
     def element(t: Dim, i: Dim, j: Dim) -> te.Expr:
         left, right = a[i, k], b[k // group, j, k % group]
@@ -54,8 +54,8 @@ def peak_operations(target: Target) -> float:
         steps.Unroll("c", "i"),
         steps.Vectorize("c", "j"),
     )
-    tensors = [a, b, te.compute(shapes[2], element, "c")]
-    kernel = build(tensors, schedule, target)
+    tensors = [a, b, te.tabulate(shapes[2], element, "c")]
+    kernel = build(tensors, schedule, target.name, target.threads)
     arrays = [np.ones(shape, x.dtype.numpy) for shape, x in zip(shapes, tensors, strict=True)]
     return 2 * _TASKS * rows * columns * depth * repeats / time_calls(lambda: kernel(*arrays))
 
@@ -63,10 +63,10 @@ def peak_operations(target: Target) -> float:
 def _bandwidth(target: Target, working_set: int) -> float:
     length = max(working_set, 4 << 20) // (4 * _TASKS * _STREAMS * 64) * 64
     x = te.placeholder((_TASKS, _STREAMS, te.size_var("length")), name="x")
-    k = te.reduce_axis((0, x.shape[2]))
-    total = te.compute(
+    k = te.summed_index((0, x.shape[2]))
+    total = te.tabulate(
         (_TASKS,), lambda t: te.sum(x[t, 0, k] + x[t, 1, k] + x[t, 2, k] + x[t, 3, k], k)
     )
-    kernel = build([x, total], target=target)
+    kernel = build([x, total], None, target.name, target.threads)
     data, out = np.ones((_TASKS, _STREAMS, length), np.float32), np.empty(_TASKS, np.float32)
     return data.nbytes / time_calls(lambda: kernel(data, out))

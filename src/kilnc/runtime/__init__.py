@@ -1,6 +1,18 @@
-"""Loading and running compiled models. Nothing here imports the compiler or `onnx`."""
+"""Loading and running compiled code. Nothing here imports the compiler or `onnx`."""
 
 from kilnc.runtime.arguments import TensorSpec
 from kilnc.runtime.model import Model, NativeModel, Region, load
+from kilnc.runtime.operators import Operator, OperatorLibrary, load_library
+from kilnc.runtime.patterns import merge_axes
 
-__all__ = ["Model", "NativeModel", "Region", "TensorSpec", "load"]
+__all__ = [
+    "Model",
+    "NativeModel",
+    "Operator",
+    "OperatorLibrary",
+    "Region",
+    "TensorSpec",
+    "load",
+    "load_library",
+    "merge_axes",
+]

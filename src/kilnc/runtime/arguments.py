@@ -1,4 +1,4 @@
-"""Checking what a caller feeds against what the model declares."""
+"""Checking what a caller feeds against what a model or a kernel declares."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import numpy as np
 from kilnc import dims, dtypes
 from kilnc.dtypes import Array
 from kilnc.errors import InputError
+from kilnc.runtime import dlpack
 from kilnc.runtime.manifest import TensorEntry
 
 
@@ -57,31 +58,47 @@ def check_names(feeds: object, inputs: Sequence[TensorSpec], optional: Iterable[
         raise InputError(f"Missing input{'s' * (len(missing) > 1)}: {', '.join(missing)}.")
 
 
-def as_array(given: Any, spec: TensorSpec) -> Array:
-    """`given` as a contiguous array, copied only if it has to be."""
+def untyped_view(given: Any, subject: str, wanted: str = "") -> Array:
+    """`given` as a NumPy array over the same memory."""
     if isinstance(given, np.ndarray | np.generic):
-        array = np.asarray(given)
-    elif hasattr(given, "__dlpack__"):
-        try:
-            array = np.from_dlpack(given)
-        except (BufferError, RuntimeError, TypeError, ValueError) as error:
-            raise InputError(
-                f"Input {spec.name!r} cannot be read through DLPack: {error}"
-            ) from None
-    else:
+        return np.asarray(given)
+    if not hasattr(given, "__dlpack__"):
         raise InputError(
-            f"Input {spec.name!r} must be a NumPy or DLPack array of {spec}, "
-            f"not {type(given).__name__}."
-        )
-    if array.dtype != spec.dtype and array.dtype.newbyteorder("=") != spec.dtype:
-        raise InputError(
-            f"Input {spec.name!r} must be {spec.dtype}, not {array.dtype}. "
-            f"Convert it with .astype({spec.dtype.name!r})."
+            f"{subject} must be a NumPy or DLPack array{wanted}, not {type(given).__name__}."
         )
     try:
-        return np.require(array, spec.dtype, ("C_CONTIGUOUS", "ALIGNED"))
+        return dlpack.view_of(given)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{subject} cannot be read through DLPack: {error}") from None
+
+
+def as_view(given: Any, spec: TensorSpec, noun: str) -> Array:
+    subject = f"{noun} {spec.name!r}"
+    is_plain = type(given) is np.ndarray
+    array: Array = given if is_plain else untyped_view(given, subject, f" of {spec}")
+    if array.dtype != spec.dtype and array.dtype.newbyteorder("=") != spec.dtype:
+        raise InputError(
+            f"{subject} must be {spec.dtype}, not {array.dtype}. "
+            f"Convert it with .astype({spec.dtype.name!r})."
+        )
+    return array
+
+
+def contiguous(array: Array, spec: TensorSpec, noun: str, copy: bool = False) -> Array:
+    """`array` itself, if generated code can use it as it is."""
+    if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative and not copy:
+        return array
+    try:
+        return np.array(array, spec.dtype, order="C")
     except MemoryError:
-        raise InputError(f"No memory for a contiguous copy of input {spec.name!r}.") from None
+        raise InputError(
+            f"No memory for a contiguous copy of {noun.lower()} {spec.name!r}."
+        ) from None
+
+
+def as_array(given: Any, spec: TensorSpec) -> Array:
+    """A model's input as a contiguous array, copied only if it has to be."""
+    return contiguous(as_view(given, spec, "Input"), spec, "Input")
 
 
 def bind_sizes(inputs: Sequence[TensorSpec], shapes: Sequence[Sequence[int]]) -> dict[str, int]:

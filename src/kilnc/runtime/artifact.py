@@ -1,4 +1,4 @@
-"""The `.kiln` file. `docs/formats.md` specifies it."""
+"""The file that holds a model or an operator library. `docs/formats.md` specifies it."""
 
 from __future__ import annotations
 
@@ -6,27 +6,80 @@ import json
 import mmap
 import os
 import struct
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import xxhash
 
+from kilnc import target
 from kilnc.errors import ArtifactError
+from kilnc.runtime import abi
 from kilnc.runtime.files import replacing
-from kilnc.runtime.manifest import Manifest
+from kilnc.runtime.manifest import LibraryManifest, Manifest, PlatformEntry
 
-MAGIC = b"\x89KILN\r\n\x1a"  # A transfer that strips high bits or changes line ends breaks it.
-FORMAT_VERSION = 1
 _HEADER = struct.Struct("<8sQQQ")  # Magic, version, and the index's length and checksum.
 _PAGE = 1 << 16  # The largest page size in use.
 _CHUNK = 1 << 22
 
+Contents = TypeVar("Contents", Manifest, LibraryManifest)
+
 
 @dataclass(frozen=True)
-class Artifact:
-    manifest: Manifest
+class Format(Generic[Contents]):
+    magic: bytes  # A transfer that strips high bits or changes line ends breaks it.
+    version: int
+    noun: str
+    loader: str
+    hint: str = ""  # For a file of no known format.
+
+
+MODEL: Format[Manifest] = Format(
+    b"\x89KILN\r\n\x1a", 1, "a .kiln file", "load", " For an ONNX model, use kilnc.compile."
+)
+LIBRARY: Format[LibraryManifest] = Format(
+    b"\x89KOPS\r\n\x1a", 1, "an operator library", "load_library"
+)
+
+
+@dataclass(frozen=True)
+class Artifact(Generic[Contents]):
+    manifest: Contents
     sections: Sequence[memoryview]  # Of bytes.
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArtifactError(f"Expected the path of a file, not {type(path).__name__}.")
+    return Path(path)
+
+
+def platform_entry(built_for: target.Target, runtime: int) -> PlatformEntry:
+    return PlatformEntry(
+        target=built_for.name,
+        architecture=built_for.architecture,
+        system=sys.platform,
+        features=list(built_for.features),
+        abi=abi.VERSION,
+        runtime=runtime,
+    )
+
+
+def obstacle_to(code: PlatformEntry) -> str | None:
+    """Why this machine cannot run the code, if it cannot."""
+    built, here = (code["architecture"], code["system"]), (target.host_architecture(), sys.platform)
+    if code["abi"] != abi.VERSION:
+        return f"needs version {code['abi']} of the runtime. Upgrade kilnc."
+    if built != here:
+        return f"was compiled for {' '.join(built)}, and this is {' '.join(here)}. Compile it here."
+    if missing := target.missing_features(tuple(code["features"])):
+        return (
+            f"was compiled for {code['target']}, and this CPU lacks {', '.join(missing)}. "
+            "Compile it here, or for a lower target."
+        )
+    return None
 
 
 def _aligned(position: int, length: int) -> int:
@@ -34,13 +87,13 @@ def _aligned(position: int, length: int) -> int:
     return -(-position // unit) * unit
 
 
-def write_artifact(artifact: Artifact, path: Path) -> None:
+def write_artifact(artifact: Artifact[Contents], path: Path, kind: Format[Contents]) -> None:
     sections = [
         {"bytes": len(section), "xxh3": xxhash.xxh3_64_hexdigest(section)}
         for section in artifact.sections
     ]
     index = json.dumps({"sections": sections, "manifest": artifact.manifest}).encode()
-    header = _HEADER.pack(MAGIC, FORMAT_VERSION, len(index), xxhash.xxh3_64_intdigest(index))
+    header = _HEADER.pack(kind.magic, kind.version, len(index), xxhash.xxh3_64_intdigest(index))
     try:
         with replacing(path) as file:
             position = file.write(header + index)
@@ -51,7 +104,7 @@ def write_artifact(artifact: Artifact, path: Path) -> None:
         raise ArtifactError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def read_artifact(path: Path) -> Artifact:
+def read_artifact(path: Path, kind: Format[Contents]) -> Artifact[Contents]:
     """The sections are views on a mapping of the file."""
     try:
         with path.open("rb") as file:
@@ -64,15 +117,18 @@ def read_artifact(path: Path) -> Artifact:
     def damaged(how: str) -> ArtifactError:
         return ArtifactError(f"{path} is {how}. Copy or compile it again.")
 
-    if mapping[: len(MAGIC)] != MAGIC[: len(mapping)]:
-        raise ArtifactError(f"{path} is not a .kiln file. For an ONNX model, use kilnc.compile.")
+    if not kind.magic.startswith(magic := mapping[: len(kind.magic)]):
+        for other in (MODEL, LIBRARY):
+            if magic == other.magic:
+                raise ArtifactError(f"{path} is {other.noun}. Open it with kilnc.{other.loader}.")
+        raise ArtifactError(f"{path} is not {kind.noun}.{kind.hint}")
     if len(mapping) < _HEADER.size:
         raise damaged("truncated")
     _, version, length, checksum = _HEADER.unpack_from(mapping)
-    if not 1 <= version <= FORMAT_VERSION:
+    if not 1 <= version <= kind.version:
         raise ArtifactError(
-            f"{path} has format version {version}, and this kilnc reads up to {FORMAT_VERSION}. "
-            "Upgrade kilnc, or compile the model again."
+            f"{path} has format version {version}, and this kilnc reads up to {kind.version}. "
+            "Upgrade kilnc, or compile it again."
         )
     position = _HEADER.size + length
     if position > len(mapping):

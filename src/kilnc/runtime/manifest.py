@@ -46,17 +46,22 @@ class LaunchStep(TypedDict):
     lookups: list[LookupEntry]
 
 
-class VariantEntry(TypedDict):
-    """A region's code for one level of CPU."""
+class PlatformEntry(TypedDict):
+    """What some code needs of the machine."""
 
     target: str
-    precision: NotRequired[str]  # "f32" unless given.
     architecture: str
     system: str
     features: list[str]
     abi: int
-    runtime: int  # Sections.
-    driver: int
+    runtime: int  # The section of the thread pool.
+
+
+class VariantEntry(PlatformEntry):
+    """A region's code for one level of CPU."""
+
+    precision: NotRequired[str]  # "f32" unless given.
+    driver: int  # Sections.
     weights: int
     kernels: list[KernelEntry]
     steps: list[CheckStep | LaunchStep]  # As the driver numbers them.
@@ -78,3 +83,45 @@ class Manifest(TypedDict):
     outputs: list[TensorEntry]
     folded_inputs: list[str]  # Optional inputs whose default values were compiled in.
     regions: list[RegionEntry]
+
+
+class ArgumentEntry(TensorEntry):
+    request: str  # "read", "write", "add" or "null".
+    # For each axis that may be 1 long and repeated, the size that is told its true length.
+    own_sizes: list[str | None]
+
+
+class RequirementEntry(TypedDict):
+    margins: list[Any]  # None may be negative.
+    message: str  # With one {} for each of `values`.
+    values: list[Any]
+
+
+class CallableEntry(TypedDict):
+    """How to call a kernel that stands alone."""
+
+    symbol: str
+    arguments: list[ArgumentEntry]  # As the caller gives them.
+    sizes: list[str]
+    checks: list[RequirementEntry]
+    in_place: list[list[int]]  # An output, and an input of its shape that it may take the place of.
+    pointers: list[int]  # The code takes the addresses of these arguments,
+    passed_sizes: list[str]  # and then these.
+    scratch: list[Any]  # Bytes that threads share, and bytes for each.
+    can_fault: bool
+
+
+class OperatorVariantEntry(TypedDict):
+    parameters: dict[str, Any]
+    kernel: CallableEntry
+    code: int  # A section.
+    schedule: list[dict[str, Any]]
+
+
+class LevelEntry(PlatformEntry):
+    operators: dict[str, list[OperatorVariantEntry]]
+
+
+class LibraryManifest(TypedDict):
+    producer: str
+    levels: list[LevelEntry]  # Best first.

@@ -5,16 +5,14 @@ from __future__ import annotations
 import ctypes
 import math
 import os
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
-from kilnc import dims, target
+from kilnc import dims
 from kilnc.dtypes import Array
 from kilnc.errors import ArtifactError, InputError
 from kilnc.runtime import abi
@@ -26,9 +24,16 @@ from kilnc.runtime.arguments import (
     check_names,
     quoted,
 )
-from kilnc.runtime.artifact import Artifact, read_artifact, write_artifact
+from kilnc.runtime.artifact import (
+    MODEL,
+    Artifact,
+    as_path,
+    obstacle_to,
+    read_artifact,
+    write_artifact,
+)
 from kilnc.runtime.linker import Library
-from kilnc.runtime.manifest import VariantEntry
+from kilnc.runtime.manifest import Manifest
 from kilnc.runtime.pool import start_pool, thread_count
 from kilnc.runtime.workspace import Workspace, words
 
@@ -74,7 +79,7 @@ class _Signature:
 
 
 class NativeModel(Model):
-    def __init__(self, artifact: Artifact, threads: int | None = None) -> None:
+    def __init__(self, artifact: Artifact[Manifest], threads: int | None = None) -> None:
         manifest = artifact.manifest
         self.artifact = artifact
         self.inputs = tuple(map(TensorSpec.from_entry, manifest["inputs"]))
@@ -83,8 +88,8 @@ class NativeModel(Model):
         (region,) = manifest["regions"]
         self.placement = [Region(region["backend"], tuple(region["nodes"]))]
         variants = region["variants"]
-        self.variant = next((one for one in variants if not _obstacle(one)), variants[-1])
-        self.obstacle = _obstacle(self.variant)  # Such a model can still be saved for elsewhere.
+        self.variant = next((one for one in variants if not obstacle_to(one)), variants[-1])
+        self.obstacle = obstacle_to(self.variant)  # Such a model can still be saved for elsewhere.
         self._output_shapes = [list(map(dims.decode, out["shape"])) for out in manifest["outputs"]]
         self._signatures: dict[tuple[tuple[int, ...], ...], _Signature] = {}
         self._idle: list[Workspace] = []
@@ -95,7 +100,7 @@ class NativeModel(Model):
             self._entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)(self._library.address)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_artifact(self.artifact, as_path(path))
+        write_artifact(self.artifact, as_path(path), MODEL)
 
     def run(self, feeds: Feeds) -> dict[str, Array]:
         arrays = self._arrays(feeds)
@@ -235,33 +240,9 @@ class NativeModel(Model):
         )
 
 
-def _obstacle(variant: VariantEntry) -> str | None:
-    """Why this machine cannot run the variant, if it cannot."""
-    built, here = (
-        (variant["architecture"], variant["system"]),
-        (target.host_architecture(), sys.platform),
-    )
-    if variant["abi"] != abi.VERSION:
-        return f"needs version {variant['abi']} of the runtime. Upgrade kilnc."
-    if built != here:
-        return f"was compiled for {' '.join(built)}, and this is {' '.join(here)}. Compile it here."
-    if missing := target.missing_features(tuple(variant["features"])):
-        return (
-            f"was compiled for {variant['target']}, and this CPU lacks {', '.join(missing)}. "
-            "Compile it here, or for a lower target."
-        )
-    return None
-
-
-def as_path(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ArtifactError(f"Expected the path of a .kiln file, not {type(path).__name__}.")
-    return Path(path)
-
-
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Open a `.kiln` file. It holds machine code: trust it as you would a shared library."""
-    model = NativeModel(read_artifact(as_path(path)), threads)
+    model = NativeModel(read_artifact(as_path(path), MODEL), threads)
     if model.obstacle:
         raise ArtifactError(f"{path} {model.obstacle}")
     return model

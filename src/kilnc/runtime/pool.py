@@ -26,6 +26,8 @@ class Pool:
         self.table = library.address
         functions = (ctypes.c_int64 * len(abi.Runtime)).from_address(self.table)
         self.release = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(functions[abi.Runtime.RELEASE])
+        reserve = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+        self.reserve = reserve(functions[abi.Runtime.RESERVE])
         forget_threads = ctypes.PYFUNCTYPE(None)(functions[abi.Runtime.FORGET_THREADS])
         os.register_at_fork(after_in_child=forget_threads)
 

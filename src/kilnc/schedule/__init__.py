@@ -4,8 +4,18 @@ Read `nest.py` for the state that `steps/` act on, then `lowering.py`. `chooser.
 open choices of the rules in `sketches/`.
 """
 
+from kilnc.schedule import steps
 from kilnc.schedule.chooser import choose_schedule
 from kilnc.schedule.definition import Definition, define
-from kilnc.schedule.plans import Schedule, Variant, lower
+from kilnc.schedule.plans import Schedule, ScheduleLike, Variant, lower
 
-__all__ = ["Definition", "Schedule", "Variant", "choose_schedule", "define", "lower"]
+__all__ = [
+    "Definition",
+    "Schedule",
+    "ScheduleLike",
+    "Variant",
+    "choose_schedule",
+    "define",
+    "lower",
+    "steps",
+]

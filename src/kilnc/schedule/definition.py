@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from kilnc import dims, te
-from kilnc.dims import Atom, Dim, Shape, Symbol
-from kilnc.errors import ExpressionError
+from kilnc.dims import Atom, Dim, Symbol
 from kilnc.layout import Layout
 
 
@@ -29,11 +28,7 @@ class Definition:
         found: list[Dim] = []
         for layout in self.layouts.values():
             found += layout.extents + layout.origin
-        for stage in self.stages:
-            assert stage.body is not None
-            reduced = stage.body.axes if isinstance(stage.body, te.Reduce) else ()
-            found += [*stage.shape, *(axis.extent for axis in reduced)]
-            found += [atom.dim for atom in stage.body.atoms]
+        found += [size.dim for stage in self.stages for size in stage.sizes]
         return tuple(dims.symbols(found))
 
     def __str__(self) -> str:
@@ -56,18 +51,13 @@ def define(
     constants: Iterable[te.Tensor] = (),
 ) -> Definition:
     """The kernel that takes `arguments`, dense and row-major unless `layouts` says otherwise."""
-    renamed: dict[te.Source, te.Tensor] = {}
+    names: list[str] = []
 
-    def load(source: te.Source, indices: Shape) -> te.Expr:
-        if source not in renamed:
-            raise ExpressionError(f"{source.name!r} is read, but is not among the arguments.")
-        return renamed[source][indices]
+    def named(tensor: te.Tensor) -> te.Tensor:
+        names.append(te.unused_name(tensor.name, names))
+        return replace(tensor, name=names[-1])
 
-    inputs = [tensor for tensor in arguments if tensor.body is None]
-    for tensor in inputs + te.stages_of(arguments):
-        name = te.unused_name(tensor.name, (other.name for other in renamed.values()))
-        body = None if tensor.body is None else te.replace_loads(tensor.body, load)
-        renamed[tensor] = replace(tensor, name=name, body=body)
+    renamed = dict(zip(arguments, te.map_tensors(arguments, named), strict=True))
     return Definition(
         tuple(renamed[tensor] for tensor in arguments),
         {

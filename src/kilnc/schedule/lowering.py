@@ -23,11 +23,11 @@ from kilnc.schedule.legality import check_nest, parallel_loops
 from kilnc.schedule.nest import Loop, Nest, Stage
 from kilnc.schedule.regions import Region, Span, Spans, needed_region, whole
 from kilnc.target import CACHE_LINE
-from kilnc.te.primitives import identity
 
 _LARGEST_ON_STACK = 4096  # Bytes.
 _MOST_FETCHED = 1024  # Bytes ahead, in one iteration. The core can wait for only so many lines.
 _MOST_STATIC = 1024  # Iterations of an unrolled or vector loop.
+_MOST_COPIES = 2048  # Of one statement, in all. LLVM would take minutes over many more.
 
 
 @dataclass(frozen=True)
@@ -174,6 +174,8 @@ class _Lowering:
                 )
             taken = [*(variable.name for variable in self.variables.values())]
             self.variables[loop] = Variable(te.unused_name(loop.name, taken), bound)
+        if loop.kind.is_static:
+            self.check_copies(stage, loop, position)
         counter = _Counter(self.variables[loop], dims.ceil_div(span.extent, loop.step))
         done = counter.index * loop.step
         inner = Span(span.start + done, _tile_extent(span.extent, done, loop.step))
@@ -182,6 +184,17 @@ class _Lowering:
             spans={**position.spans, loop.axis: inner},
             counters={**position.counters, loop: counter},
         )
+
+    def check_copies(self, stage: Stage, loop: Loop, position: _Position) -> None:
+        loops = [
+            one for one in {*position.counters, loop} if one.kind in (Kind.UNROLLED, Kind.VECTOR)
+        ]
+        copies = dims.typical(dims.product(self.variables[one].extent for one in loops))
+        if copies > _MOST_COPIES * (self.lanes if loop.kind is Kind.VECTOR else 1):
+            raise ScheduleError(
+                f"Loop {loop.name!r} of {stage.name!r} and the unrolled loops around it make "
+                f"{copies} copies of their body. Unroll fewer, or split them first."
+            )
 
     def enter_all(self, stage: Stage, loops: list[Loop], position: _Position) -> _Position:
         for loop in loops:
@@ -206,9 +219,9 @@ class _Lowering:
         value = position.flatten(stage.value)
         if stage.reduction is None or position.accumulators is None:
             return ir.Store(*position.element(stage), value)
-        operation, strict = stage.reduction.operation, stage.reduction.strict
+        combiner, strict = stage.reduction.combiner, stage.reduction.strict
         slot, partial = self.slot(stage, position), any(loop.factored for loop in stage.loops)
-        return ir.Store(position.accumulators, slot, value, operation, strict, partial)
+        return ir.Store(position.accumulators, slot, value, combiner, strict, partial)
 
     def clear(self, stage: Stage, depth: int, position: _Position) -> Block:
         loops = [loop for loop in stage.loops[depth:] if not stage.reduces(loop)]
@@ -271,10 +284,10 @@ class _Lowering:
         first = self.slot(stage, at) + lane.dim
         stores = [
             *(
-                ir.Store(registers, first, registers[first + start], stage.reduction.operation)
+                ir.Store(registers, first, registers[first + start], stage.reduction.combiner)
                 for start in range(width, partials, width)
             ),
-            ir.Store(*at.element(stage), registers[first], stage.reduction.operation),
+            ir.Store(*at.element(stage), registers[first], stage.reduction.combiner),
         ]
         clear = () if at.resumed else (ir.Store(*at.element(stage), _identity(stage)),)
         return (*clear, *(ir.For(lane, width, Kind.VECTOR, (store,)) for store in stores))
@@ -345,8 +358,7 @@ def _allocate(buffers: list[Buffer], body: Block) -> Block:
 
 def _identity(stage: Stage) -> te.Expr:
     assert stage.reduction is not None
-    dtype = stage.tensor.dtype
-    return te.const(identity(stage.reduction.operation, dtype), dtype)
+    return stage.reduction.combiner.identity
 
 
 def _register_depth(stage: Stage) -> int:

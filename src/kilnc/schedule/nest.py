@@ -30,7 +30,7 @@ class Loop:
 
 @dataclass(frozen=True)
 class Reduction:
-    operation: str
+    combiner: te.Combiner
     strict: bool
 
 
@@ -53,7 +53,7 @@ class Stage:
         stage = Stage(tensor, list(tensor.axes), indices, tensor.body)
         if isinstance(reduction := tensor.body, te.Reduce):
             stage.value = reduction.body
-            stage.reduction = Reduction(reduction.operation, reduction.strict)
+            stage.reduction = Reduction(reduction.combiner, reduction.strict)
             stage.reduce_axes = list(reduction.axes)
         every_axis = stage.axes + stage.reduce_axes
         stage.loops = [Loop(axis.name, axis) for axis in every_axis if axis.extent != 1]
@@ -66,7 +66,10 @@ class Stage:
     @property
     def factors(self) -> tuple[te.Load, te.Load] | None:
         """The two accesses of a contraction: a sum of their products, in any order."""
-        return te.factors(self.value) if self.reduction == Reduction("add", False) else None
+        adds = (
+            self.reduction and self.reduction.combiner.name == "add" and not self.reduction.strict
+        )
+        return te.factors(self.value) if adds else None
 
     def loop(self, name: str) -> Loop:
         for loop in self.loops:
@@ -85,7 +88,7 @@ class Stage:
         """The stage's first read or write of a tensor at indices that do not depend on data."""
         accesses = (*self.value.loads, te.Load(self.tensor, self.indices, self.tensor.dtype))
         return next(
-            (one for one in accesses if one.source.name == name and one.loads == (one,)), None
+            (one for one in accesses if one.source.name == name and len(one.loads) == 1), None
         )
 
     @property

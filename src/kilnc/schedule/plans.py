@@ -39,6 +39,23 @@ class Schedule:
     def of(*steps: Step) -> Schedule:
         return Schedule((Variant(steps),))
 
+    @staticmethod
+    def given(written: ScheduleLike, sizes: Sequence[Symbol] = ()) -> Schedule:
+        """From a list of steps, of their JSON forms, or of the variants that `to_json` gives."""
+        if isinstance(written, Schedule):
+            return written
+        if not isinstance(written, list | tuple):
+            raise ScheduleError(f"A schedule is a list of steps, not {type(written).__name__}.")
+        items: list[Any] = list(written)
+        if not any(isinstance(item, dict) and "steps" in item for item in items):
+            return Schedule.of(*(x if isinstance(x, Step) else Step.from_json(x) for x in items))
+        try:
+            return Schedule.from_json(items, sizes)
+        except (KeyError, TypeError, ValueError):
+            raise ScheduleError(
+                "Each variant needs its `when` and `steps`, as in to_json."
+            ) from None
+
     def layouts(self, definition: Definition) -> dict[str, Layout]:
         """How the kernel expects its arguments, once the schedule has laid out constants."""
         found = []
@@ -82,6 +99,9 @@ class Schedule:
         )
 
 
+ScheduleLike = Schedule | Sequence[Step | dict[str, Any]]
+
+
 def lower(definition: Definition, schedule: Schedule, lanes: int) -> Function:
     layouts = schedule.layouts(definition)
     buffers = {
@@ -93,6 +113,10 @@ def lower(definition: Definition, schedule: Schedule, lanes: int) -> Function:
     *guarded, last = schedule.variants
     body = lowering.lower(last.apply(definition), buffers, lanes)
     for variant in reversed(guarded):
+        if strangers := set(dims.symbols(variant.when.margins)) - set(definition.sizes):
+            raise ScheduleError(
+                f"A variant tests {strangers.pop()}, which is no size of the kernel."
+            )
         body = ir.branch(
             variant.when, lowering.lower(variant.apply(definition), buffers, lanes), body
         )

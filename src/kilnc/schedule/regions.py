@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kilnc import dims, te
-from kilnc.dims import Atom, Dim, FloorDiv, Variable
+from kilnc.dims import Atom, Dim, Variable
 from kilnc.schedule.nest import Nest, Stage
 
 
@@ -21,6 +21,7 @@ class Span:
 
 
 Spans = Mapping[Variable, Span]
+Correspondence = dict[Stage, dict[Variable, Variable]]  # For each stage: output's axis -> its own.
 
 
 def whole(axes: list[Variable]) -> dict[Variable, Span]:
@@ -63,28 +64,12 @@ def _span_of(index: Dim, spans: Spans) -> Span | None:
     first: dict[Atom, Dim] = {}
     last: dict[Atom, Dim] = {}
     for axis, span in spans.items():
-        direction = 1 if span.extent == 1 else _direction(index, axis)
+        direction = 1 if span.extent == 1 else dims.direction(index, axis)
         if direction is None:
             return None
         first[axis], last[axis] = (span.start, span.last)[:: direction or 1]
     start = dims.substitute(index, first)
     return Span(start, dims.substitute(index, last) - start + 1)
-
-
-def _direction(index: Dim, axis: Variable) -> int | None:
-    """1 if `index` never falls as `axis` grows, -1 if it never rises, 0 if it ignores `axis`."""
-    directions = set()
-    for monomial, coefficient in dims.terms(index).items():
-        moving = [atom for atom in monomial if axis in atom.atoms]
-        if not moving:
-            continue
-        if len(moving) > 1 or any(atom.limits[0] < 0 for atom in monomial if atom not in moving):
-            return None
-        inner = _direction(moving[0].value, axis) if isinstance(moving[0], FloorDiv) else None
-        if moving[0] is not axis and inner is None:
-            return None
-        directions.add((inner or 1) * (1 if coefficient > 0 else -1))
-    return None if len(directions) > 1 else next(iter(directions), 0)
 
 
 def _union(spans: list[Span | None], axis: Variable) -> Span:
@@ -105,3 +90,24 @@ def _clamp(span: Span, extent: Dim) -> Span:
     start = dims.maximum(span.start, 0)
     length = dims.maximum(dims.minimum(span.last + 1, extent) - start, 0)
     return Span(start, dims.minimum(length, dims.upper_bound(span.extent)))
+
+
+def corresponding_axes(nest: Nest, output: Stage, producers: list[Stage]) -> Correspondence:
+    """An axis carries over to a producer if every load of it has that axis alone as an index."""
+    same: Correspondence = {output: {loop.axis: loop.axis for loop in output.loops}}
+    for stage in reversed(producers):
+        views = [
+            {
+                root: stage.axes[load.indices.index(own.dim)]
+                for root, own in same[reader].items()
+                if own.dim in load.indices
+            }
+            for reader in nest.consumers(stage)
+            for load in reader.loads(stage.tensor)
+        ]
+        same[stage] = {
+            root: own
+            for root, own in (views[0].items() if views else ())
+            if all(view.get(root) is own for view in views)
+        }
+    return same

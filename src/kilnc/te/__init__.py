@@ -1,11 +1,15 @@
 """Tensor expressions: what a kernel computes, with nothing said of how.
 
-k = te.reduce_axis((0, 512), name="k")
-c = te.compute((n, 256), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k), name="c")
+    k = te.reduce_axis((0, 512), name="k")
+    c = te.compute((n, 256), lambda i, j: te.sum(a[i, k] * b[k, j], axis=k), name="c")
+
+`docs/kernels.md` teaches the language. The compiler's own operators are written in it too, but with
+`tabulate` and `summed_index`, whose indices are `Dim`s.
 """
 
 from kilnc.te.expr import (
     Apply,
+    Combiner,
     Const,
     Expr,
     Guard,
@@ -17,83 +21,93 @@ from kilnc.te.expr import (
     Reduce,
     Source,
 )
+
+# isort: split
+# `expr` comes first, since it completes the cycle with the modules below.
+from kilnc.te.analysis import cost, factors
+from kilnc.te.functions import absolute as abs
 from kilnc.te.functions import (
-    Reducer,
+    cast,
     ceil,
     choose,
+    clip,
     cos,
-    cost,
     equal,
     erf,
     exp,
     exp_negative,
-    factors,
     floor,
+    fmod,
     gelu,
+    isinf,
     isnan,
-    largest,
     log,
     log1p,
-    max,
     maximum,
-    min,
     minimum,
+    modulo,
     power,
-    prod,
-    remainder,
     rint,
+    sigmoid,
     sin,
     sqrt,
-    sum,
     tanh,
     where,
 )
-from kilnc.te.rewrite import guarded_loads, replace_loads, strict, substitute, walk
-from kilnc.te.simplify import apply, as_dim, as_expr, const, index_value
+from kilnc.te.language import compute, reduce_axes, reduce_axis, size_var
+from kilnc.te.reductions import (
+    Reducer,
+    argmax,
+    argmin,
+    largest,
+    prod,
+    reducer,
+    sum,
+    summed_index,
+)
+from kilnc.te.reductions import greatest as max
+from kilnc.te.reductions import least as min
+from kilnc.te.rewrite import (
+    Context,
+    guarded_loads,
+    map_in_context,
+    replace_loads,
+    strict,
+    substitute,
+    walk,
+)
+from kilnc.te.simplify import apply, as_dim, as_expr, const, guard, index_value, lookup
 from kilnc.te.tensor import (
     Tensor,
-    compute,
+    defined_as,
+    map_tensors,
     placeholder,
-    reduce_axis,
-    size_var,
     stages_of,
+    tabulate,
     unused_name,
 )
 
+# The language.
 __all__ = [
-    "Apply",
-    "Const",
     "Expr",
-    "Guard",
-    "IndexValue",
-    "Intrinsic",
-    "Load",
-    "Lookup",
-    "Operand",
-    "Reduce",
-    "Reducer",
-    "Source",
     "Tensor",
-    "apply",
-    "as_dim",
-    "as_expr",
+    "abs",
+    "argmax",
+    "argmin",
+    "cast",
     "ceil",
-    "choose",
+    "clip",
     "compute",
     "const",
     "cos",
-    "cost",
     "equal",
     "erf",
     "exp",
-    "exp_negative",
-    "factors",
     "floor",
+    "fmod",
     "gelu",
-    "guarded_loads",
-    "index_value",
+    "isinf",
     "isnan",
-    "largest",
     "log",
     "log1p",
     "max",
@@ -103,19 +117,55 @@ __all__ = [
     "placeholder",
     "power",
     "prod",
+    "reduce_axes",
     "reduce_axis",
-    "remainder",
-    "replace_loads",
+    "reducer",
     "rint",
+    "sigmoid",
     "sin",
     "size_var",
     "sqrt",
-    "stages_of",
     "strict",
-    "substitute",
     "sum",
     "tanh",
+    "where",
+]
+# For the compiler only.
+__all__ += [
+    "Apply",
+    "Combiner",
+    "Const",
+    "Context",
+    "Guard",
+    "IndexValue",
+    "Intrinsic",
+    "Load",
+    "Lookup",
+    "Operand",
+    "Reduce",
+    "Reducer",
+    "Source",
+    "apply",
+    "as_dim",
+    "as_expr",
+    "choose",
+    "cost",
+    "defined_as",
+    "exp_negative",
+    "factors",
+    "guard",
+    "guarded_loads",
+    "index_value",
+    "largest",
+    "lookup",
+    "map_in_context",
+    "map_tensors",
+    "modulo",
+    "replace_loads",
+    "stages_of",
+    "substitute",
+    "summed_index",
+    "tabulate",
     "unused_name",
     "walk",
-    "where",
 ]

@@ -9,9 +9,10 @@ from typing import TypeAlias
 
 from kilnc import dims, dtypes
 from kilnc.dims import Atom, Bounds, Condition, Dim, Interned, Limits, Shape, Variable
-from kilnc.dtypes import DType, Number
+from kilnc.dtypes import DType, Number, TypeLike
+from kilnc.errors import ExpressionError
 
-Operand: TypeAlias = "Expr | Dim | Number"
+Operand: TypeAlias = "Expr | Dim | Number | Condition"
 
 
 class Source:
@@ -53,9 +54,21 @@ class Expr(metaclass=Interned):
         return printer.format_expression(self)
 
     def __bool__(self) -> bool:
-        raise TypeError(f"{self} is decided at run time: branch with te.where")
+        raise ExpressionError(
+            f"{self} is decided at run time. Branch with te.where, combine conditions with & | ~, "
+            "and use te.minimum and te.maximum for min and max."
+        )
 
-    def astype(self, dtype: DType | str) -> Expr:
+    # As in NumPy, == builds a comparison. So tell nodes apart with `is`, or as keys.
+    def __eq__(self, other: Operand) -> Expr:  # type: ignore[override]
+        return simplify.apply("equal", self, other)
+
+    def __ne__(self, other: Operand) -> Expr:  # type: ignore[override]
+        return ~(self == other)
+
+    __hash__ = object.__hash__
+
+    def astype(self, dtype: TypeLike) -> Expr:
         return simplify.cast(self, dtypes.as_dtype(dtype))
 
     def __add__(self, other: Operand) -> Expr:
@@ -77,10 +90,40 @@ class Expr(metaclass=Interned):
         return simplify.apply("mul", other, self)
 
     def __truediv__(self, other: Operand) -> Expr:
-        return simplify.apply("div", self, other)
+        return functions.divide(self, other)
 
     def __rtruediv__(self, other: Operand) -> Expr:
-        return simplify.apply("div", other, self)
+        return functions.divide(other, self)
+
+    def __floordiv__(self, other: Operand) -> Expr:
+        return functions.floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Operand) -> Expr:
+        return functions.floor_divide(other, self)
+
+    def __mod__(self, other: Operand) -> Expr:
+        return functions.modulo(self, other)
+
+    def __rmod__(self, other: Operand) -> Expr:
+        return functions.modulo(other, self)
+
+    def __pow__(self, other: Operand) -> Expr:
+        return functions.power(self, other)
+
+    def __rpow__(self, other: Operand) -> Expr:
+        return functions.power(other, self)
+
+    def __lshift__(self, other: Operand) -> Expr:
+        return simplify.apply("shl", self, other)
+
+    def __rlshift__(self, other: Operand) -> Expr:
+        return simplify.apply("shl", other, self)
+
+    def __rshift__(self, other: Operand) -> Expr:
+        return simplify.apply("shr", self, other)
+
+    def __rrshift__(self, other: Operand) -> Expr:
+        return simplify.apply("shr", other, self)
 
     def __neg__(self) -> Expr:
         return simplify.apply("neg", self)
@@ -108,6 +151,8 @@ class Expr(metaclass=Interned):
 
     def __xor__(self, other: Operand) -> Expr:
         return simplify.apply("xor", self, other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __invert__(self) -> Expr:
         return simplify.apply("not", self)
@@ -191,10 +236,36 @@ class Guard(Expr):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Parameter(Expr):
+    """One of the two values that a `Combiner` joins."""
+
+    name: str
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Combiner(metaclass=Interned):
+    """How a reduction joins the result so far and a term, and what it starts from."""
+
+    name: str  # That of a primitive, if it is one.
+    left: Parameter
+    right: Parameter
+    body: Expr
+    identity: Const
+
+    def __str__(self) -> str:
+        is_primitive = self.name != "reduce"
+        return self.name if is_primitive else f"({self.body} from {self.identity})"
+
+    def __call__(self, left: Expr, right: Expr) -> Expr:
+        return rewrite.replace_nodes(self.body, {self.left: left, self.right: right})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Reduce(Expr):
     """`body` over all values of `axes`, combined. A strict reduction keeps their order."""
 
-    operation: str
+    combiner: Combiner
     body: Expr
     axes: tuple[Variable, ...]
     dtype: DType
@@ -207,14 +278,15 @@ class Reduce(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Lookup(Atom, metaclass=Interned):
-    """An index read from data. Negative ones count from the end; a bad one is a run-time error."""
+    """An index that is checked where it is used: a bad one is a run-time error."""
 
     value: Expr
     extent: Dim
+    wraps: bool  # Negative ones count from the end, as those read from data do.
     varies = True
 
     def __str__(self) -> str:
-        return f"checked({self.value}, {self.extent})"
+        return f"{'checked' if self.wraps else 'bounded'}({self.value}, {self.extent})"
 
     @cached_property
     def atoms(self) -> frozenset[Atom]:
@@ -228,7 +300,7 @@ class Lookup(Atom, metaclass=Interned):
 
     def substitute(self, mapping: Mapping[Atom, Dim]) -> Dim:
         value = rewrite.substitute(self.value, mapping)
-        return simplify.lookup(value, dims.substitute(self.extent, mapping))
+        return simplify.lookup(value, dims.substitute(self.extent, mapping), self.wraps)
 
 
 def lookups_in(dim: Dim) -> list[Lookup]:
@@ -236,4 +308,4 @@ def lookups_in(dim: Dim) -> list[Lookup]:
 
 
 # The operators above are built on these, which in turn are built on the nodes.
-from kilnc.te import printer, rewrite, simplify  # noqa: E402
+from kilnc.te import functions, printer, rewrite, simplify  # noqa: E402

@@ -49,6 +49,10 @@ def _passing_nan(choose: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
     return lambda left, right: right if right != right else choose(left, right)
 
 
+def _shift(count: int) -> int:
+    return count if 0 <= count < 64 else 64
+
+
 def _gelu(x: float) -> float:
     return 0.5 * x * math.erfc(-x / math.sqrt(2))
 
@@ -68,6 +72,9 @@ PRIMITIVES = {
     "and": Primitive(BITS, operator.and_, symbol="&"),
     "or": Primitive(BITS, operator.or_, symbol="|"),
     "xor": Primitive(BITS, operator.xor, symbol="^"),
+    # A count below zero, or of the type's width or more, shifts every bit out.
+    "shl": Primitive(INTEGERS, lambda x, count: x << _shift(count), symbol="<<"),
+    "shr": Primitive(INTEGERS, lambda x, count: x >> _shift(count), symbol=">>"),
     "not": Primitive(BITS, lambda x: not x if isinstance(x, bool) else ~x),
     "less": Primitive(ANY, operator.lt, symbol="<", compares=True),
     "less_equal": Primitive(ANY, operator.le, symbol="<=", compares=True),
@@ -95,8 +102,3 @@ def evaluate(operation: str, operands: list[Number], dtype: DType) -> Number:
     with np.errstate(all="ignore"):
         result = PRIMITIVES[operation].meaning(*operands)
     return dtype.convert(result.item() if isinstance(result, np.generic) else result)
-
-
-def identity(operation: str, dtype: DType) -> Number:
-    """What reducing no elements gives."""
-    return {"add": 0, "mul": 1, "min": dtype.highest}.get(operation, dtype.lowest)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import Counter
 
 from kilnc import dtypes
-from kilnc.te.expr import Apply, Const, Expr, Guard, IndexValue, Intrinsic, Load, Reduce
+from kilnc.te.expr import Apply, Const, Expr, Guard, IndexValue, Intrinsic, Load, Parameter, Reduce
 from kilnc.te.primitives import PRIMITIVES
 
-_REDUCTIONS = {"add": "sum", "mul": "prod"}
+REDUCTION_NAMES = {"add": "sum", "mul": "prod"}
 
 
 def format_expression(root: Expr) -> str:
@@ -36,6 +36,8 @@ def format_expression(root: Expr) -> str:
             case Const(_, dtype, text):
                 plain = dtype in (dtypes.float32, dtypes.int64, dtypes.bool_)
                 return text if plain else f"{dtype}({text})", False
+            case Parameter(name):
+                return name, False
             case IndexValue(index):
                 return f"index({index})", False
             case Load(source, indices, dtype):
@@ -50,8 +52,8 @@ def format_expression(root: Expr) -> str:
                 return f"{name}({', '.join(map(show, operands))})", False
             case Guard(condition, then, otherwise):
                 return f"{show(then, True)} if {condition} else {show(otherwise, True)}", True
-            case Reduce(operation, body, axes, _, strict):
-                name = "strict_" * strict + _REDUCTIONS.get(operation, operation)
+            case Reduce(combiner, body, axes, _, strict):
+                name = "strict_" * strict + REDUCTION_NAMES.get(combiner.name, str(combiner))
                 ranges = ", ".join(f"{axis} < {axis.extent}" for axis in axes)
                 return f"{name}({show(body)} for {ranges})", False
         raise TypeError(type(node))

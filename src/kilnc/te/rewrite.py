@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from kilnc import dims
-from kilnc.dims import Atom, Dim, Shape
+from kilnc.dims import Atom, Condition, Dim, Shape
 from kilnc.te import simplify
 from kilnc.te.expr import (
     Apply,
@@ -21,6 +21,7 @@ from kilnc.te.expr import (
 )
 
 LoadRule = Callable[[Source, Shape], Expr | None]
+Context = tuple[tuple[Condition, bool], ...]  # Each guard, and whether it holds.
 
 
 @dataclass
@@ -28,22 +29,18 @@ class _Rewriter:
     mapping: Mapping[Atom, Dim] = field(default_factory=dict)
     on_load: LoadRule | None = None
     strict: bool = False
+    everywhere: bool = True  # Rather than only where `mapping` applies.
     done: dict[Expr, Expr] = field(default_factory=dict)
 
     def __call__(self, node: Expr) -> Expr:
-        if not (self.on_load or self.strict) and node.atoms.isdisjoint(self.mapping):
+        if not self.everywhere and node.atoms.isdisjoint(self.mapping):
             return node
         if node not in self.done:
             self.done[node] = self.rebuild(node)
         return self.done[node]
 
     def index(self, index: Dim) -> Dim:
-        if self.on_load is None:
-            return dims.substitute(index, self.mapping)
-        lookups: dict[Atom, Dim] = {
-            atom: simplify.lookup(self(atom.value), atom.extent) for atom in lookups_in(index)
-        }
-        return dims.substitute(index, lookups)
+        return map_lookups(index, self) if self.everywhere else dims.substitute(index, self.mapping)
 
     def rebuild(self, node: Expr) -> Expr:
         match node:
@@ -62,14 +59,23 @@ class _Rewriter:
                 if condition.always or condition.never:  # The other side may be out of range.
                     return self(then if condition.always else otherwise)
                 return simplify.guard(condition, self(then), self(otherwise))
-            case Reduce(operation, body, axes, dtype, strict):
-                return Reduce(operation, self(body), axes, dtype, strict or self.strict)
+            case Reduce(combiner, body, axes, dtype, strict):
+                return Reduce(combiner, self(body), axes, dtype, strict or self.strict)
         return node
+
+
+def map_lookups(index: Dim, function: Callable[[Expr], Expr]) -> Dim:
+    """`index`, with `function` applied to what it reads from data."""
+    lookups: dict[Atom, Dim] = {
+        atom: simplify.lookup(function(atom.value), atom.extent, atom.wraps)
+        for atom in lookups_in(index)
+    }
+    return dims.substitute(index, lookups)
 
 
 def substitute(node: Expr, mapping: Mapping[Atom, Dim]) -> Expr:
     """Replace variables and sizes."""
-    return _Rewriter(mapping)(node)
+    return _Rewriter(mapping, everywhere=False)(node)
 
 
 def replace_loads(node: Expr, rule: LoadRule) -> Expr:
@@ -77,9 +83,46 @@ def replace_loads(node: Expr, rule: LoadRule) -> Expr:
     return _Rewriter(on_load=rule)(node)
 
 
-def strict(node: Expr) -> Expr:
+def replace_nodes(node: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    return _Rewriter(done=dict(replacements))(node)
+
+
+def strict(node: Expr, sparing: Iterable[Expr] = ()) -> Expr:
     """`node` with every step rounded as written: no FMA, and sums in their given order."""
-    return _Rewriter(strict=True)(node)
+    return _Rewriter(strict=True, done={part: part for part in sparing})(node)
+
+
+def map_in_context(
+    node: Expr, rule: Callable[[Expr, Context], Expr], context: Context = ()
+) -> Expr:
+    """Apply `rule` to each load and reduction, innermost first, with the guards around it."""
+    done: dict[Expr, Expr] = {}
+
+    def visit(part: Expr) -> Expr:
+        if part not in done:
+            done[part] = rebuild(part)
+        return done[part]
+
+    def rebuild(part: Expr) -> Expr:
+        match part:
+            case IndexValue(index):
+                return simplify.index_value(map_lookups(index, visit))
+            case Load(source, indices, dtype):
+                indices = tuple(map_lookups(index, visit) for index in indices)
+                return rule(Load(source, indices, dtype), context)
+            case Apply(_, operands, _, strict):
+                return simplify.rebuild(part, tuple(map(visit, operands)), strict)
+            case Guard(condition, then, otherwise):
+                sides = (
+                    map_in_context(side, rule, (*context, (condition, holds)))
+                    for side, holds in ((then, True), (otherwise, False))
+                )
+                return simplify.guard(condition, *sides)
+            case Reduce(combiner, body, axes, dtype, strict):
+                return rule(Reduce(combiner, visit(body), axes, dtype, strict), context)
+        return part
+
+    return visit(node)
 
 
 def walk(node: Expr) -> Iterator[Expr]:

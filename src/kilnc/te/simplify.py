@@ -13,16 +13,16 @@ import numpy as np
 
 from kilnc import dims, dtypes
 from kilnc.dims import Condition, Dim, Polynomial
-from kilnc.dtypes import DType, Number
+from kilnc.dtypes import DType, Number, TypeLike
 from kilnc.errors import ExpressionError
 from kilnc.te import primitives
-from kilnc.te.expr import Apply, Const, Expr, Guard, IndexValue, Lookup, Operand
+from kilnc.te.expr import Apply, Const, Expr, Guard, IndexValue, Lookup, Operand, Source
 
 # Larger constants, such as a slice's "to the end", could overflow in a product with a size.
 _LARGEST_SYMBOLIC = 1 << 40
 
 
-def const(value: Number, dtype: DType | str) -> Const:
+def const(value: Number, dtype: TypeLike) -> Const:
     dtype = dtypes.as_dtype(dtype)
     value = dtype.convert(value.item() if isinstance(value, np.generic) else value)
     return Const(math.nan if value != value else value, dtype, repr(value))
@@ -44,38 +44,65 @@ def as_dim(value: Expr) -> Dim | None:
     return None
 
 
+def is_index(value: Operand) -> bool:
+    """Whether it is a whole number with no type of its own: an index, a size or a literal."""
+    if isinstance(value, Expr):
+        return value.dtype is dtypes.int64 and isinstance(value, IndexValue | Const)
+    return isinstance(value, int | np.integer | Polynomial) and not isinstance(value, bool)
+
+
 def as_expr(value: Operand, like: DType | None = None) -> Expr:
     """Numbers and indices take the type of what they are combined with."""
+    if isinstance(value, Polynomial | IndexValue):
+        index = IndexValue(value) if isinstance(value, Polynomial) else value
+        return cast(index, like) if like and like is not dtypes.bool_ else index
+    if isinstance(value, Condition):
+        return guard(value, True, False)
+    if isinstance(value, Const) and like and is_index(value):
+        value = value.value
     if isinstance(value, Expr):
         return value
-    if isinstance(value, Polynomial):
-        return cast(IndexValue(value), like or dtypes.int64)
     if isinstance(value, np.generic):
         value = value.item()
     if not isinstance(value, bool | int | float):
-        raise ExpressionError(f"Expected a number or an expression, not {type(value).__name__}.")
-    if like and not like.is_float and isinstance(value, float) and not value.is_integer():
-        raise ExpressionError(f"Cannot combine {value} with {like}. Convert with astype first.")
-    natural = {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float32}[type(value)]
-    return const(value, like or natural)
+        hint = " Index it to get an element." if isinstance(value, Source) else ""
+        given = type(value).__name__
+        raise ExpressionError(f"Expected a number or an expression, not a {given}.{hint}")
+    like = like or {bool: dtypes.bool_, int: dtypes.int64, float: dtypes.float32}[type(value)]
+    if not like.is_float and like.convert(value) != value:
+        raise ExpressionError(f"{like} cannot hold {value}. Convert with astype first.")
+    return const(value, like)
 
 
 def unify(*values: Operand) -> tuple[Expr, ...]:
-    like = next((value.dtype for value in values if isinstance(value, Expr)), None)
-    if like is None and any(isinstance(value, float) for value in values):
+    typed = [value.dtype for value in values if isinstance(value, Expr) and not is_index(value)]
+    like = next(iter(typed), None)
+    if like is None and any(isinstance(value, float | np.floating) for value in values):
         like = dtypes.float32
+    elif like is None and any(map(is_index, values)):
+        like = dtypes.int64
+    indexed = any(isinstance(value, Polynomial | IndexValue) for value in values)
+    if indexed and like and like.is_integer and like.bits < 64:  # It could not hold the index.
+        like = dtypes.int64
+        values = tuple(cast(value, like) if isinstance(value, Expr) else value for value in values)
     operands = tuple(as_expr(value, like) for value in values)
     if any(operand.dtype is not operands[0].dtype for operand in operands):
         types = " and ".join(operand.dtype.name for operand in operands)
-        raise ExpressionError(f"Operands of types {types} do not match.")
+        raise ExpressionError(f"Operands of types {types} do not match. Convert one with astype.")
     return operands
 
 
 def apply(operation: str, *values: Operand, strict: bool = False) -> Expr:
+    if all(isinstance(value, Expr) and value.dtype is dtypes.bool_ for value in values):
+        operation = {"add": "or", "mul": "and"}.get(operation, operation)
     primitive = primitives.PRIMITIVES[operation]
     operands = unify(*values)
+    if primitive.kinds is primitives.FLOATS and all(map(is_index, operands)):
+        operands = tuple(cast(operand, dtypes.float32) for operand in operands)
     if operands[0].dtype.kind not in primitive.kinds:
-        raise ExpressionError(f"{operation} is not defined for {operands[0].dtype}.")
+        raise ExpressionError(
+            f"{operation} is not defined for {operands[0].dtype}. Convert with astype."
+        )
     dtype = dtypes.bool_ if primitive.compares else operands[0].dtype
     known = [operand.value for operand in operands if isinstance(operand, Const)]
     if len(known) == len(operands):
@@ -94,7 +121,7 @@ _INDEX_ARITHMETIC: dict[str, Callable[..., Dim]] = {
     "min": dims.minimum,
     "max": dims.maximum,
 }
-_INDEX_COMPARISONS: dict[str, Callable[[Dim, Dim], Condition]] = {
+INDEX_COMPARISONS: dict[str, Callable[[Dim, Dim], Condition]] = {
     "less": lambda left, right: dims.at_least(right, left + 1),
     "less_equal": lambda left, right: dims.at_least(right, left),
     "equal": dims.equal,
@@ -106,8 +133,8 @@ def _on_indices(operation: str, operands: tuple[Expr, ...]) -> Expr | None:
     indices = [index for index in map(as_dim, operands) if index is not None]
     if len(indices) < len(operands):
         return None
-    if operation in _INDEX_COMPARISONS:
-        holds = _INDEX_COMPARISONS[operation](*indices)
+    if operation in INDEX_COMPARISONS:
+        holds = INDEX_COMPARISONS[operation](*indices)
         return const(holds.always, dtypes.bool_) if holds.always or holds.never else None
     if any(isinstance(index, int) and abs(index) > _LARGEST_SYMBOLIC for index in indices):
         return None
@@ -167,15 +194,17 @@ def guard(condition: Condition, then: Operand, otherwise: Operand) -> Expr:
     return Guard(condition, then, otherwise, then.dtype)
 
 
-def lookup(value: Expr, extent: Dim) -> Dim:
+def lookup(value: Expr, extent: Dim, wraps: bool = True) -> Dim:
     """`value` as an index below `extent`. The check is left out only where it provably passes."""
     if not value.dtype.is_integer:
         raise ExpressionError(f"An index must be an integer, not {value.dtype}.")
     if (index := as_dim(value)) is not None:
-        for candidate in (index, index + extent):
+        for candidate in (index, index + extent * wraps):
             if dims.is_within(candidate, extent):
                 return candidate
-    return Lookup(cast(value, dtypes.int64), extent).dim
+    if value.dtype is dtypes.uint64:  # A huge one must not pass for a negative one.
+        value = apply("min", value, dtypes.int64.highest)
+    return Lookup(cast(value, dtypes.int64), extent, wraps).dim
 
 
 def rebuild(node: Apply, operands: tuple[Expr, ...], strict: bool) -> Expr:

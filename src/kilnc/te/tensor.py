@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from kilnc import dims, dtypes
-from kilnc.dims import Atom, Dim, Polynomial, Requirement, Shape, Variable
-from kilnc.dtypes import DType
+from kilnc.dims import Atom, Dim, Polynomial, Requirement, Shape, Symbol, Variable
+from kilnc.dtypes import DType, TypeLike
 from kilnc.errors import ExpressionError
-from kilnc.te import rewrite, simplify
-from kilnc.te.expr import Expr, Load, Operand, Reduce, Source
+from kilnc.te import printer, rewrite, simplify
+from kilnc.te.expr import Expr, Load, Lookup, Operand, Reduce, Source
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,23 +31,42 @@ class Tensor(Source):
         return len(self.shape)
 
     @property
+    def ndim(self) -> int:
+        return self.rank
+
+    @property
+    def sizes(self) -> list[Symbol]:
+        """The named sizes in its shape and its definition."""
+        summed = self.body.axes if isinstance(self.body, Reduce) else ()
+        used = () if self.body is None else self.body.atoms
+        return dims.symbols(
+            [*self.shape, *(axis.extent for axis in summed), *(atom.dim for atom in used)]
+        )
+
+    @property
     def inputs(self) -> list[Tensor]:
         loads = () if self.body is None else self.body.loads
         sources = dict.fromkeys(load.source for load in loads)
         return [source for source in sources if isinstance(source, Tensor)]
 
     def __getitem__(self, indices: Dim | Expr | Sequence[Dim | Expr]) -> Expr:
-        if isinstance(indices, int | Polynomial | Expr):
-            indices = (indices,)
+        if not isinstance(indices, tuple | list):
+            indices = (indices,)  # type: ignore[assignment]
+        assert isinstance(indices, Sequence)
         if len(indices) != self.rank:
             raise ExpressionError(
                 f"{self.name!r} has {self.rank} axes, but was given {len(indices)} indices."
             )
-        positions = tuple(
-            simplify.lookup(index, extent) if isinstance(index, Expr) else index
-            for index, extent in zip(indices, self.shape, strict=True)
-        )
-        return Load(self, positions, self.dtype)
+        return Load(self, tuple(map(self._position, indices, self.shape)), self.dtype)
+
+    __iter__ = None  # Python would otherwise try 0, 1, 2, ... for ever.
+
+    def _position(self, index: Dim | Expr, extent: Dim) -> Dim:
+        if (position := as_size(index)) is not None:
+            return position
+        if not isinstance(index, Expr):
+            raise ExpressionError(f"{self.name!r} takes one integer for each axis, not {index!r}.")
+        return simplify.lookup(index, extent)
 
     def at(self, indices: Sequence[Dim]) -> Expr:
         """The definition of one element."""
@@ -59,48 +80,90 @@ class Tensor(Source):
         return f"{head} = [{', '.join(axis.name for axis in self.axes)}] -> {self.body}"
 
 
-def size_var(name: str) -> Polynomial:
-    """A size that is given at each call."""
-    return dims.size(name)
+def as_size(value: object) -> Dim | None:
+    """An index or a size, however it is given, unless it is read from data."""
+    if isinstance(value, Expr):
+        return simplify.as_dim(value)
+    if isinstance(value, np.integer):
+        return int(value)
+    return value if isinstance(value, int | Polynomial) else None
 
 
-def placeholder(shape: Iterable[Dim], dtype: DType | str = "float32", name: str = "x") -> Tensor:
-    return Tensor(name, _checked_shape(shape, name), dtypes.as_dtype(dtype))
+def placeholder(shape: Iterable[Dim], dtype: TypeLike = "float32", name: str = "x") -> Tensor:
+    """An input."""
+    return Tensor(str(name), checked_shape(shape, name), dtypes.as_dtype(dtype))
 
 
-def reduce_axis(span: tuple[Dim, Dim], name: str = "k") -> Dim:
-    """An index that a reduction runs from `span[0]` to below `span[1]`."""
-    start, stop = span
-    return Variable(name, dims.maximum(stop - start, 0)).dim + start
-
-
-def compute(
+def tabulate(
     shape: Iterable[Dim],
     element: Callable[..., Operand],
     name: str = "compute",
     requires: Iterable[Requirement] = (),
 ) -> Tensor:
-    """The tensor whose element at `i, j, ...` is `element(i, j, ...)`."""
-    shape = _checked_shape(shape, name)
-    names = _axis_names(element, len(shape))
-    axes = tuple(map(Variable, names, shape))
+    """The tensor whose element at `i, j, ...` is `element(i, j, ...)`, given them as `Dim`s."""
+    axes = new_axes(checked_shape(shape, name), element)
     body = simplify.as_expr(element(*(0 if axis.extent == 1 else axis.dim for axis in axes)))
-    if isinstance(body, Reduce):
-        body = _with_own_axes(body, names)
-    _check_scopes(name, axes, body)
     requirements = tuple(needed for needed in requires if not needed.condition.always)
     for needed in requirements:
         if needed.condition.never:
             raise ExpressionError(needed.message.format(*needed.values))
-    return Tensor(name, shape, body.dtype, axes, body, requirements)
+    return defined_as(name, axes, body, requirements)
 
 
-def _checked_shape(shape: Iterable[Dim], name: str) -> Shape:
-    shape = tuple(shape)
-    for extent in shape:
-        if not isinstance(extent, int | Polynomial) or dims.limits(extent)[1] < 0:
-            raise ExpressionError(f"{name!r} cannot have the size {extent!r}, in shape {shape}.")
-    return shape
+def defined_as(
+    name: str, axes: tuple[Variable, ...], body: Expr, requirements: tuple[Requirement, ...] = ()
+) -> Tensor:
+    """Each reduction that is only a part of `body` becomes a tensor of its own."""
+
+    def hoisted(node: Expr, context: rewrite.Context) -> Expr:
+        if not isinstance(node, Reduce):
+            return node
+        if (node, context) not in made:
+            made[node, context] = _hoisted(name, axes, node, context)
+        return made[node, context]
+
+    made: dict[tuple[Expr, rewrite.Context], Expr] = {}
+    term = body.body if isinstance(body, Reduce) else body
+    parts = [term, *(atom.value for atom in term.atoms if isinstance(atom, Lookup))]
+    if any(isinstance(node, Reduce) for part in parts for node in rewrite.walk(part)):
+        term = rewrite.map_in_context(term, hoisted)
+    body = _with_own_axes(body, term, axes) if isinstance(body, Reduce) else term
+    bound = {*axes, *(body.axes if isinstance(body, Reduce) else ())}
+    for atom in body.atoms:
+        if isinstance(atom, Variable) and atom not in bound:
+            raise ExpressionError(f"{name!r} uses the axis {atom.name!r} without reducing over it.")
+    return Tensor(name, tuple(axis.extent for axis in axes), body.dtype, axes, body, requirements)
+
+
+def _hoisted(name: str, axes: tuple[Variable, ...], node: Reduce, context: rewrite.Context) -> Expr:
+    """A load of a new tensor that holds `node` for each value of the axes that it depends on."""
+    term, outside = node.body, node.combiner.identity
+    for condition, holds in reversed(context):
+        tested = {atom for margin in condition.margins for atom in dims.atoms(margin)}
+        if tested.isdisjoint(node.axes):
+            term = simplify.guard(condition, *((term, outside) if holds else (outside, term)))
+    free = {atom for atom in term.atoms if isinstance(atom, Variable)} - set(node.axes)
+    outer = sorted(free, key=lambda axis: (axis not in axes, axis.number))
+    own = _renamed(outer, ())
+    term = rewrite.substitute(term, _renaming(outer, own))
+    reduction = Reduce(node.combiner, term, node.axes, node.dtype, node.strict)
+    kind = printer.REDUCTION_NAMES.get(node.combiner.name, node.combiner.name)
+    return defined_as(f"{name}.{kind}", own, reduction)[[axis.dim for axis in outer]]
+
+
+def checked_shape(shape: Iterable[Dim], name: str) -> Shape:
+    given = tuple(shape) if isinstance(shape, Iterable) else (shape,)
+    sizes = [size for size in map(as_size, given) if size is not None and not dims.varies(size)]
+    if len(sizes) < len(given) or any(dims.limits(size)[1] < 0 for size in sizes):
+        raise ExpressionError(
+            f"{name!r} cannot have the shape {given}. Sizes are whole numbers from 0 up, or made "
+            "from te.size_var."
+        )
+    return tuple(sizes)
+
+
+def new_axes(shape: Shape, element: Callable[..., Operand]) -> tuple[Variable, ...]:
+    return tuple(map(Variable, _axis_names(element, len(shape)), shape))
 
 
 def _axis_names(element: Callable[..., Operand], rank: int) -> list[str]:
@@ -116,29 +179,25 @@ def unused_name(name: str, taken: Iterable[str]) -> str:
     return next(candidate for candidate in candidates if candidate not in taken)
 
 
-def _with_own_axes(body: Reduce, taken: list[str]) -> Reduce:
-    """Fresh reduction axes, so that no two axes of a tensor share a name."""
+def _renamed(axes: Iterable[Variable], beside: Iterable[Variable]) -> tuple[Variable, ...]:
+    """Fresh axes, so that no two of a tensor share a name."""
     fresh: list[Variable] = []
-    for axis in body.axes:
-        name = unused_name(axis.name, [*taken, *(other.name for other in fresh)])
-        fresh.append(Variable(name, axis.extent))
-    renaming: dict[Atom, Dim] = {
-        old: 0 if old.extent == 1 else new.dim for old, new in zip(body.axes, fresh, strict=True)
-    }
-    term = rewrite.substitute(body.body, renaming)
-    return Reduce(body.operation, term, tuple(fresh), body.dtype, body.strict)
+    for axis in axes:
+        taken = (other.name for other in (*beside, *fresh))
+        fresh.append(Variable(unused_name(axis.name, taken), axis.extent))
+    return tuple(fresh)
 
 
-def _check_scopes(name: str, axes: tuple[Variable, ...], body: Expr) -> None:
-    if any(isinstance(node, Reduce) and node is not body for node in rewrite.walk(body)):
-        raise ExpressionError(
-            f"A reduction must be the whole definition of {name!r}. "
-            "Give it a tensor of its own, and use that tensor here."
-        )
-    bound = {*axes, *(body.axes if isinstance(body, Reduce) else ())}
-    for atom in body.atoms:
-        if isinstance(atom, Variable) and atom not in bound:
-            raise ExpressionError(f"{name!r} uses the axis {atom.name!r} without reducing over it.")
+def _renaming(old: Iterable[Variable], new: Iterable[Variable]) -> dict[Atom, Dim]:
+    return {one: 0 if one.extent == 1 else other.dim for one, other in zip(old, new, strict=True)}
+
+
+def _with_own_axes(body: Reduce, term: Expr, axes: tuple[Variable, ...]) -> Reduce:
+    if not set(axes).isdisjoint(body.axes):
+        raise ExpressionError("Cannot reduce over an axis of the result. Use te.reduce_axis.")
+    fresh = _renamed(body.axes, axes)
+    term = rewrite.substitute(term, _renaming(body.axes, fresh))
+    return Reduce(body.combiner, term, fresh, body.dtype, body.strict)
 
 
 def stages_of(outputs: Iterable[Tensor]) -> list[Tensor]:
@@ -154,3 +213,21 @@ def stages_of(outputs: Iterable[Tensor]) -> list[Tensor]:
     for output in outputs:
         visit(output)
     return list(ordered)
+
+
+def map_tensors(tensors: Sequence[Tensor], change: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    """Copies of `tensors`, with `change` applied to each of them and to each stage in between.
+
+    It is given placeholders first, and each stage once that reads the changed tensors.
+    """
+    changed: dict[Source, Tensor] = {}
+
+    def load(source: Source, indices: Shape) -> Expr:
+        if source not in changed:
+            raise ExpressionError(f"{source.name!r} is read, but is not among the arguments.")
+        return changed[source][indices]
+
+    for tensor in [tensor for tensor in tensors if tensor.body is None] + stages_of(tensors):
+        body = None if tensor.body is None else rewrite.replace_loads(tensor.body, load)
+        changed[tensor] = change(replace(tensor, body=body))
+    return [changed[tensor] for tensor in tensors]

@@ -27,8 +27,8 @@ def lay_out_panels(form: Product, tile: RegisterTile) -> Stage | None:
     if few_rows and not form.matrix and draft.nest.stride(load, form.column_axis) == 1:
         return None
     name = draft.fresh_name(f"{load.source.name}.panels")
-    same_name = [other for other in sums.value.loads if other.source is load.source]
-    draft.do(steps.CacheRead(sums.name, load.source.name, name, same_name.index(load)))
+    occurrence = [other is load for other in sums.loads(load.source)].index(True)
+    draft.do(steps.CacheRead(sums.name, load.source.name, name, occurrence))
     draft.do(steps.StoreAs(name, str(_panel_tag(form, tile))))
     return draft.nest.stage(name)
 

@@ -67,7 +67,7 @@ class Product:
         if load.source.name not in self.draft.definition.constants:
             return False
         readers = [other for stage in stages for other in stage.loads(load.source)]
-        return readers == [load] and load.indices.count(self.column_axis.dim) == 1
+        return len(readers) == 1 and load.indices.count(self.column_axis.dim) == 1
 
     def extent(self, loops: list[Loop]) -> int:
         return math.prod(self.unit.extent(self.draft, loop.axis) for loop in loops)

@@ -15,14 +15,13 @@ import math
 
 from kilnc import dims, te
 from kilnc.dims import Variable
-from kilnc.schedule.nest import Loop, Nest, Stage
+from kilnc.schedule.nest import Loop, Nest
+from kilnc.schedule.regions import Correspondence, corresponding_axes
 from kilnc.schedule.sketches import tiles
 from kilnc.schedule.sketches.contraction import sketch_unit
 from kilnc.schedule.sketches.draft import Draft, loop_of
 from kilnc.schedule.sketches.maps import WORTH_THREADS
 from kilnc.schedule.sketches.units import Unit, in_storage_order
-
-Correspondence = dict[Stage, dict[Variable, Variable]]  # For each stage: output's axis -> its own.
 
 _PACKING_IN_ROWS = 12  # Packing a chunk's operands costs about as much as this many of its rows.
 _TASK_WORK = 1 << 14
@@ -33,7 +32,7 @@ def sketch_shared_tile(draft: Draft, units: list[Unit]) -> bool:
     nest, output = draft.nest, units[-1].result
     if len(units) < 2 or sum(map(nest.is_output, nest.stages)) > 1:
         return False
-    same = _corresponding_axes(nest, output)
+    same = corresponding_axes(nest, output, nest.stages[:-1])
     loops = in_storage_order(draft, output, output.loops)
     shared = [loop for loop in loops[:-1] if all(loop.axis in axes for axes in same.values())]
     if not shared:
@@ -68,27 +67,6 @@ def sketch_shared_tile(draft: Draft, units: list[Unit]) -> bool:
     for unit in units:
         sketch_unit(draft, unit)
     return True
-
-
-def _corresponding_axes(nest: Nest, output: Stage) -> Correspondence:
-    """An axis carries over to a producer if every load of it has that axis alone as an index."""
-    same: Correspondence = {output: {loop.axis: loop.axis for loop in output.loops}}
-    for stage in reversed(nest.stages[:-1]):
-        views = [
-            {
-                root: stage.axes[load.indices.index(own.dim)]
-                for root, own in same[reader].items()
-                if own.dim in load.indices
-            }
-            for reader in nest.consumers(stage)
-            for load in reader.loads(stage.tensor)
-        ]
-        same[stage] = {
-            root: own
-            for root, own in (views[0].items() if views else ())
-            if all(view.get(root) is own for view in views)
-        }
-    return same
 
 
 def _in_every_operand(nest: Nest, same: Correspondence, axis: Variable) -> bool:

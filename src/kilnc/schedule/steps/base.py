@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
+from numbers import Integral
 from typing import Any, ClassVar
 
 from kilnc.errors import ScheduleError
@@ -19,25 +20,41 @@ class Step:
         cls.verb = verb
         Step.by_verb[verb] = cls
 
+    def __post_init__(self) -> None:
+        """Steps are written by hand, so a list or a lone name will do for a tuple of names."""
+        for field in fields(self):
+            value, kind = getattr(self, field.name), str(field.type)
+            if kind == "tuple[str, ...]" and isinstance(value, str | list | tuple):
+                value = (value,) if isinstance(value, str) else tuple(value)
+                is_right = all(isinstance(name, str) for name in value)
+            elif kind == "int":
+                is_right = isinstance(value, Integral)
+                value = int(value) if is_right else value
+            else:
+                is_right = isinstance(value, str) or (value is None and kind.endswith("None"))
+            if not is_right:
+                wanted = "a whole number" if kind == "int" else "given by name, as text"
+                raise ScheduleError(
+                    f"The {field.name} of a {self.verb} must be {wanted}, not {value!r}."
+                )
+            object.__setattr__(self, field.name, value)
+
     def apply(self, nest: Nest) -> None:
         raise NotImplementedError
 
     def to_json(self) -> dict[str, Any]:
-        fields = asdict(self).items()
-        plain = {key: list(value) if isinstance(value, tuple) else value for key, value in fields}
+        items = asdict(self).items()
+        plain = {key: list(value) if isinstance(value, tuple) else value for key, value in items}
         return {"step": self.verb, **plain}
 
     @staticmethod
     def from_json(encoded: dict[str, Any]) -> Step:
-        fields: dict[str, Any] = {
-            key: tuple(value) if isinstance(value, list) else value
-            for key, value in encoded.items()
-        }
         try:
-            return Step.by_verb[fields.pop("step")](**fields)
+            given = {**encoded}
+            return Step.by_verb[given.pop("step")](**given)
         except (KeyError, TypeError):
             known = ", ".join(Step.by_verb)
-            raise ScheduleError(f"{encoded} is not a step. The steps are: {known}.") from None
+            raise ScheduleError(f"{encoded!r} is not a step. The steps are: {known}.") from None
 
     def __str__(self) -> str:
         return f"{self.verb}({', '.join(map(repr, asdict(self).values()))})"

@@ -12,6 +12,8 @@ from kilnc.loops.ir import Kind
 from kilnc.schedule.nest import Loop, Nest, Stage
 from kilnc.schedule.steps.base import Step, check_unclaimed
 
+_LONGEST_STEP = 1 << 31  # Lanes count what remains of a tile in 32 bits.
+
 
 def _check_new_names(stage: Stage, names: list[str], replaced: list[Loop]) -> None:
     taken = [loop.name for loop in stage.loops if loop not in replaced] + names
@@ -26,20 +28,23 @@ class Split(Step, verb="split"):
     stage: str
     loop: str
     factor: int
-    outer: str
-    inner: str
+    outer: str = ""  # By default the loop's name and ".outer",
+    inner: str = ""  # and ".inner".
 
     def apply(self, nest: Nest) -> None:
         stage = nest.stage(self.stage)
         loop = stage.loop(self.loop)
-        if self.factor < 1:
-            raise ScheduleError(f"Cannot split loop {self.loop!r} by {self.factor}: use 1 or more.")
+        if not 1 <= self.factor <= (most := _LONGEST_STEP // loop.step):
+            raise ScheduleError(
+                f"Cannot split loop {self.loop!r} by {self.factor}: use 1 to {most}."
+            )
         check_unclaimed(nest, stage, loop, "split")
-        _check_new_names(stage, [self.outer, self.inner], [loop])
+        outer, inner = self.outer or f"{loop.name}.outer", self.inner or f"{loop.name}.inner"
+        _check_new_names(stage, [outer, inner], [loop])
         position = stage.loops.index(loop)
         stage.loops[position : position + 1] = [
-            Loop(self.outer, loop.axis, loop.step * self.factor),
-            Loop(self.inner, loop.axis, loop.step),
+            Loop(outer, loop.axis, loop.step * self.factor),
+            Loop(inner, loop.axis, loop.step),
         ]
 
 

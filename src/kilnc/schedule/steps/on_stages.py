@@ -105,7 +105,7 @@ class CacheWrite(Step, verb="cache_write"):
         renaming: dict[Atom, Dim] = {o: new.dim for o, new in zip(stage.axes, axes, strict=True)}
         body = te.substitute(stage.value, renaming)
         if old := stage.reduction:
-            body = te.Reduce(old.operation, body, tuple(stage.reduce_axes), body.dtype, old.strict)
+            body = te.Reduce(old.combiner, body, tuple(stage.reduce_axes), body.dtype, old.strict)
         cache = te.Tensor(self.cache, tuple(axis.extent for axis in axes), body.dtype, axes, body)
         _insert(nest, Stage.of(cache), stage)
         stage.value = cache[[0 if axis.extent == 1 else axis.dim for axis in stage.axes]]

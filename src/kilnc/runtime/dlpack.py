@@ -1,0 +1,86 @@
+"""Other libraries' arrays as NumPy views, through DLPack.
+
+`np.from_dlpack` knows no bfloat16, and makes the arrays of older exporters read-only.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kilnc import dtypes
+from kilnc.dtypes import Array
+from kilnc.errors import UnsupportedError
+
+_VERSIONED_HEADER = struct.Struct("IIPPQ")  # Major, minor, context, deleter, flags.
+_TENSOR = struct.Struct("PiiiBBHPPQ")
+_READ_ONLY, _COPIED = 1, 2
+_IN_HOST_MEMORY = (1, 3, 11)  # The CPU's own, and what CUDA and ROCm have pinned.
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@dataclass
+class _Loan:
+    """The base of a view. A capsule that nobody has consumed frees its tensor when it goes."""
+
+    capsule: object
+    __array_interface__: dict[str, Any]
+
+
+def view_of(exporter: Any) -> Array:
+    """Raises `BufferError`, or whatever the exporter does, if there can be none."""
+    try:
+        capsule = exporter.__dlpack__(max_version=(1, 0))
+    except TypeError:
+        capsule = exporter.__dlpack__()
+    name, flags = _name_of(capsule), 0
+    address = _pointer_in(capsule, name)
+    if name == b"dltensor_versioned":
+        major, *_, flags = _read(_VERSIONED_HEADER, address)
+        address += _VERSIONED_HEADER.size
+        if major != 1:
+            raise BufferError(f"it speaks version {major} of the protocol")
+    elif name != b"dltensor":
+        raise BufferError("its capsule holds no tensor")
+    data, device, _, rank, kind, bits, lanes, shape, strides, offset = _read(_TENSOR, address)
+    if device not in _IN_HOST_MEMORY:
+        raise BufferError("it is not in the CPU's memory")
+    dtype, axes = _element_type(kind, bits, lanes), struct.Struct(f"{rank}q")
+    if 0 in (sizes := _read(axes, shape)):  # Such a tensor need have no address.
+        return np.empty(sizes, dtype)
+    interface = {
+        "version": 3,
+        "data": (data + offset, bool(flags & (_READ_ONLY | _COPIED))),
+        "typestr": f"u{dtype.itemsize}",
+        "shape": sizes,
+        "strides": tuple(dtype.itemsize * step for step in _read(axes, strides))
+        if strides
+        else None,
+    }
+    return np.asarray(_Loan(capsule, interface)).view(dtype)
+
+
+def _read(layout: struct.Struct, address: int) -> tuple[int, ...]:
+    return layout.unpack(ctypes.string_at(address, layout.size))
+
+
+def _element_type(kind: int, bits: int, lanes: int) -> np.dtype[Any]:
+    name = f"{_KINDS.get(kind, f'kind {kind} of ')}{bits}{f'x{lanes}' * (lanes != 1)}"
+    try:
+        dtype = dtypes.as_dtype("bool" if name == "bool8" else name)
+    except UnsupportedError:
+        dtype = None
+    if dtype is None or dtype not in dtypes.COMPUTABLE:
+        raise BufferError(f"its elements are {name}")
+    return dtype.numpy

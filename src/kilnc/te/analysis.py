@@ -1,0 +1,30 @@
+"""What schedules ask of an expression."""
+
+from __future__ import annotations
+
+from kilnc.te.expr import Apply, Expr, Load, Reduce
+from kilnc.te.primitives import PRIMITIVES
+from kilnc.te.rewrite import walk
+
+
+def factors(term: Expr) -> tuple[Load, Load] | None:
+    """The two accesses that `term` multiplies, perhaps after converting them."""
+    if not isinstance(term, Apply) or term.operation != "mul":
+        return None
+    left, right = (
+        x.operands[0] if isinstance(x, Apply) and x.operation == "cast" else x
+        for x in term.operands
+    )
+    if isinstance(left, Load) and isinstance(right, Load) and left is not right:
+        return left, right
+    return None
+
+
+def cost(value: Expr) -> int:
+    """About how many vector instructions one evaluation takes."""
+    return sum(
+        PRIMITIVES[node.operation].cost
+        if isinstance(node, Apply)
+        else bool(node.own_dims) or isinstance(node, Reduce)
+        for node in walk(value)
+    )
