@@ -18,10 +18,8 @@ from support import (
 import kilnc
 from kilnc import target
 from kilnc.api.job import Job
-from kilnc.kernels import make_kernel
 from kilnc.report import roofline
 from kilnc.report.racing import relative_error
-from kilnc.schedule import define
 
 
 def rounded(random, *shape):
