@@ -11,7 +11,7 @@ from kilnc.dtypes import Array
 from kilnc.errors import KilnWarning, UnsupportedError
 from kilnc.frontend.inputs import Shapes
 from kilnc.graph.constants import Evaluator
-from kilnc.kernels import Progress, compiler_lock
+from kilnc.kernels import Progress, compiling
 from kilnc.runtime.pool import thread_count
 from kilnc.target import LEVELS, Target, find_target
 
@@ -54,7 +54,7 @@ class Job:
         folded = [
             name for name in frontend.optional_inputs(self.source.proto) if name not in overridden
         ]
-        with compiler_lock:
+        with compiling():
             evaluator = Evaluator(self.target.threads)
             imported = frontend.import_model(
                 self.source, self.shapes, evaluator, values, overridden

@@ -39,6 +39,7 @@ _TAIL = (
 # ln(2) in two parts, the first short enough that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_LN2 = (_LN2_HIGH, _LN2_LOW)
 _ROUNDER = 1.5 * 2**23  # Adding this rounds to an integer, and leaves it in the low bits.
 
 
@@ -57,11 +58,13 @@ def _at_most(x: Value, high: float) -> Value:
     return x.builder.select(x > high, high, x)
 
 
-def _reduce(x: Value, bias: int) -> tuple[Value, Value]:
+def _reduce(x: Value, bias: int, ln2: Sequence[float]) -> tuple[Value, Value]:
     """x = n * ln(2) + r. Gives r, and an integer whose low bits are n + bias."""
     shifted = x * (1 / math.log(2)) + (_ROUNDER + bias)
     n = shifted - (_ROUNDER + bias)
-    return n * -_LN2_LOW + (n * -_LN2_HIGH + x), shifted.to("bitcast", "i32")
+    for part in ln2:
+        x = n * -part + x
+    return x, shifted.to("bitcast", "i32")
 
 
 def _power_of_two(biased: Value) -> Value:
@@ -69,14 +72,16 @@ def _power_of_two(biased: Value) -> Value:
 
 
 def exp(x: Value) -> Value:
-    r, n = _reduce(_at_most(_at_least(x, -104.0), 89.0), 254)
+    r, n = _reduce(_at_most(_at_least(x, -104.0), 89.0), 254, _LN2)
     # Two factors reach the subnormal numbers and infinity, which one exponent field cannot.
     half = (n & 0x3FF) >> 1
     return _polynomial(r, _EXP) * _power_of_two(half) * _power_of_two(n - half)
 
 
 def exp_negative(x: Value) -> Value:
-    r, n = _reduce(_at_least(x, -88.0), 127)  # At -88 the exponent field is zero, and so is 2**n.
+    # An FMA's product is exact, and the error of ln(2) shows only in results too small to matter.
+    ln2 = [math.log(2)] if x.builder.module.target.fused_multiply_add else _LN2
+    r, n = _reduce(_at_least(x, -88.0), 127, ln2)  # At -88 the exponent field, and 2**n, are zero.
     return _polynomial(r, _EXP_SHORT) * _power_of_two(n)
 
 

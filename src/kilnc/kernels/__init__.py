@@ -4,7 +4,7 @@ from kilnc.kernels.building import BuiltKernel, build
 from kilnc.kernels.compiler import (
     Kernel,
     Progress,
-    compiler_lock,
+    compiling,
     generate_code,
     make_kernel,
     runtime_code,
@@ -17,7 +17,7 @@ __all__ = [
     "Progress",
     "build",
     "build_library",
-    "compiler_lock",
+    "compiling",
     "defop",
     "generate_code",
     "make_kernel",

@@ -11,7 +11,7 @@ from kilnc.dtypes import TypeLike
 from kilnc.errors import ExpressionError, UnsupportedError
 from kilnc.kernels.bounds import check_bounds
 from kilnc.kernels.broadcasting import OwnSizes, adopt_loop_sizes, broadcast_inputs
-from kilnc.kernels.compiler import Kernel, compiler_lock, make_kernel
+from kilnc.kernels.compiler import Kernel, compiling, make_kernel
 from kilnc.kernels.requests import (
     OutputTypes,
     Requests,
@@ -41,7 +41,7 @@ class BuiltKernel(NativeKernel):
 
     def show(self, level: str = "loops") -> str:
         """The kernel as text: "te", "schedule", "loops", "unrolled", "llvm" or "asm"."""
-        with compiler_lock:
+        with compiling():
             return self._kernel.show(level)
 
     def __repr__(self) -> str:
@@ -72,7 +72,7 @@ def build(
     Raises:
         KilnError: The expression is malformed or reads out of range, or a step is illegal.
     """
-    with compiler_lock:
+    with compiling():
         machine = kernel_target(target, threads)
         return BuiltKernel(prepare(tensors, schedule, machine, req, otype, auto_broadcast))
 

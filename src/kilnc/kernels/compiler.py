@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
@@ -21,12 +23,24 @@ from kilnc.schedule import Definition, Schedule
 from kilnc.target import Target
 
 # Expressions are interned in one table, and LLVM runs on one thread at a time anyway.
-compiler_lock = threading.RLock()
+_lock = threading.RLock()
 
 LEVELS = ("te", "schedule", "loops", "unrolled", "llvm", "asm")
 
 Progress = Callable[[str, int, int], None]  # Told the activity, the steps done, and their total.
 _Runner = Callable[[Callable[[], bytes]], Callable[[], bytes]]  # Gives a way to await the work.
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Held while the compiler works. Full collections wait: they would take a fifth of its time."""
+    with _lock:
+        young, middle, old = gc.get_threshold()
+        gc.set_threshold(young, middle, 1 << 30)
+        try:
+            yield
+        finally:
+            gc.set_threshold(young, middle, old)
 
 
 def _now(work: Callable[[], bytes]) -> Callable[[], bytes]:

@@ -12,7 +12,7 @@ from typing import Any, overload
 
 from kilnc.errors import ExpressionError, KilnError, UnsupportedError
 from kilnc.kernels.building import Prepared, kernel_target, prepare
-from kilnc.kernels.compiler import compiler_lock, generate_code, runtime_code
+from kilnc.kernels.compiler import compiling, generate_code, runtime_code
 from kilnc.runtime.artifact import LIBRARY, Artifact, as_path, platform_entry, write_artifact
 from kilnc.runtime.manifest import LevelEntry, LibraryManifest, OperatorVariantEntry
 from kilnc.runtime.operators import plain_parameter
@@ -133,7 +133,7 @@ def build_library(
     targets = dict.fromkeys(kernel_target(str(name), threads) for name in names)
     ranks = {level.name: rank for rank, level in enumerate(LEVELS)}
     sections: dict[bytes, int] = {}  # Variants that come to the same code share it.
-    with compiler_lock:
+    with compiling():
         levels = [
             _level(definitions, one, lambda code: sections.setdefault(code, len(sections)))
             for one in sorted(targets, key=lambda one: ranks.get(one.name, len(ranks)))

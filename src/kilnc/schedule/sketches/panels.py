@@ -23,7 +23,8 @@ def lay_out_panels(form: Product, tile: RegisterTile) -> Stage | None:
         draft.do(steps.StoreAs(load.source.name, str(tag)))
         return None
     is_fixed = not dims.symbols(loop.axis.extent for loop in form.rows)
-    few_rows = is_fixed and form.extent(form.rows) <= 2 * tile.rows
+    # On a shelf, the copy serves all the blocks of rows.
+    few_rows = is_fixed and draft.volume(loop.axis for loop in form.rows) <= 2 * tile.rows
     if few_rows and not form.matrix and draft.nest.stride(load, form.column_axis) == 1:
         return None
     name = draft.fresh_name(f"{load.source.name}.panels")

@@ -11,6 +11,7 @@ and what passes between them never leaves the thread's cache.
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from kilnc import dims, te
@@ -64,9 +65,34 @@ def sketch_shared_tile(draft: Draft, units: list[Unit]) -> bool:
             unit.outer = [loop_of(stage, axes[loop.axis]) for loop in batch]
             first = [*unit.outer, loop_of(stage, axes[row.axis])]
             draft.reorder(stage, first + [loop for loop in stage.loops if loop not in first])
+    if has_products:
+        for is_product, run in itertools.groupby(units, _is_product):
+            if not is_product:
+                _group_rows(draft, list(run), same, shared)
     for unit in units:
         sketch_unit(draft, unit)
     return True
+
+
+def _is_product(unit: Unit) -> bool:
+    return unit.sums is not None and unit.sums.factors is not None
+
+
+def _group_rows(draft: Draft, run: list[Unit], same: Correspondence, shared: list[Loop]) -> None:
+    """Stages between two products take a few rows at a time, which stay in the nearest cache."""
+    *guests, host = run
+    inside = {stage for unit in run for stage in (unit.result, unit.sums)}
+    readers = {reader for unit in guests for reader in draft.nest.consumers(unit.result)}
+    if not guests or not readers <= inside:
+        return
+    rows = _block_rows(draft, run, shared, has_products=False, role="group")
+    row = loop_of(host.result, same[host.result][shared[-1].axis])
+    group, _ = draft.split(host.result, row, rows, "group")
+    host.outer = [*host.outer, group]
+    for unit in run:
+        unit.given[same[unit.result][shared[-1].axis]] = rows
+    for unit in guests:
+        draft.compute_at(unit.result, group)
 
 
 def _in_every_operand(nest: Nest, same: Correspondence, axis: Variable) -> bool:
@@ -75,13 +101,15 @@ def _in_every_operand(nest: Nest, same: Correspondence, axis: Variable) -> bool:
     return all(same[stage][axis] in load.atoms for stage, pair in pairs for load in pair)
 
 
-def _block_rows(draft: Draft, units: list[Unit], shared: list[Loop], has_products: bool) -> int:
+def _block_rows(
+    draft: Draft, units: list[Unit], shared: list[Loop], has_products: bool, role: str = "block"
+) -> int:
     rows = draft.estimate(shared[-1].axis.extent)
     stored = sum(draft.volume(unit.result.axes) * unit.result.tensor.dtype.bytes for unit in units)
     row_bytes = stored / draft.volume(loop.axis for loop in shared)
     options: tuple[int, ...]
     if has_products:  # Multiples of 12 suit the register tiles; more rows reuse each panel more.
-        room, options = draft.target.level2_bytes / 4, (12, 24, 48)
+        room, options = draft.target.level2_bytes / 2, (12, 24, 48)
         if tall := _matrix_rows(draft):
             options = (2 * tall, 4 * tall)
     else:  # A few rows overlap the latency of each one's reductions.
@@ -90,7 +118,7 @@ def _block_rows(draft: Draft, units: list[Unit], shared: list[Loop], has_product
     def cost(block: int) -> float:
         return 1 / min(block, rows) + (block * row_bytes > room) * block
 
-    return draft.choose(f"{units[-1].result.name}.block", options, cost)
+    return draft.choose(f"{units[-1].result.name}.{role}", options, cost)
 
 
 def _matrix_rows(draft: Draft) -> int:

@@ -71,7 +71,12 @@ def tile_cycles(problem: Problem, tile: RegisterTile, target: Target) -> float:
             loads = vectors + (rows if problem.broadcast else rows * vectors / 2)
             cycles = max(rows * vectors / _FMA_PORTS, loads / _LOAD_PORTS, _FMA_LATENCY)
             # Loads that keep up still compete, and each tile has to be started and stored.
-            total += row_tiles * panels * (cycles + loads / 20 + 8 / problem.depth)
+            cycles += loads / 20 + 8 / problem.depth
+            if problem.broadcast and problem.rows > tile.rows:
+                # The more of the second cache a panel fills, the less of it the next tile finds.
+                filled = problem.depth * vectors * target.vector_bytes / target.level2_bytes
+                cycles += vectors * min(filled, 2) * 0.3
+            total += row_tiles * panels * cycles
     return total
 
 
@@ -136,6 +141,9 @@ def blocking_cycles(
         )
         far += rows * columns  # Narrow strips of the output defeat the hardware's prefetcher.
     arithmetic = tile_cycles(problem, tile, target) * problem.depth / (row_blocks * column_blocks)
-    # Only with the panels outside is there time to prefetch each one before it is needed.
-    cold = problem.batch * weights * blocking.rows_outside * problem.broadcast / _MEMORY_BYTES
-    return finish_time(tasks, arithmetic + far / 32 + 60, target.threads) + cold / target.threads
+    cold = weights * problem.broadcast / _MEMORY_BYTES
+    if not blocking.rows_outside:  # Each panel is prefetched while the block works on the last.
+        readers = min(row_blocks, math.ceil(target.threads / problem.batch))
+        cold = max(cold - arithmetic * column_blocks, 0) * readers
+    stalls = problem.batch * cold / target.threads
+    return finish_time(tasks, arithmetic + far / 32 + 60, target.threads) + stalls
