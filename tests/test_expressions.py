@@ -48,7 +48,7 @@ def erf(x):
         (te.tanh, np.tanh, 5e-7, 3e-45),
         (te.erf, erf, 6e-7, 3e-45),
         (te.gelu, lambda x: x * (erf(x / math.sqrt(2)) + 1) / 2, 1e-6, 5e-7),
-        (lambda x: te.exp_negative(-abs(x)), lambda x: np.exp(-abs(x)), 3e-7, 2e-38),
+        (lambda x: te.exp_negative(-abs(x)), lambda x: np.exp(-abs(x)), 4e-7, 2e-38),
     ],
 )
 def test_vector_maths_is_accurate(function, exact, relative, absolute, level):

@@ -5,13 +5,14 @@ from textwrap import dedent
 
 import numpy as np
 import pytest
+from random_schedules import random_schedule
 from support import assert_close, fenced, normal, pick
 
 from kilnc import dims, loops, te
 from kilnc.errors import ScheduleError
 from kilnc.kernels import build, make_kernel
 from kilnc.loops import ir
-from kilnc.schedule import Schedule, Variant, choose_schedule, define, lower, steps
+from kilnc.schedule import Schedule, choose_schedule, define, lower, steps
 from kilnc.target import find_target
 
 
@@ -40,50 +41,6 @@ def stencil(rows, columns):
         return te.sum(te.where(inside, squares[i + r, j + s], 0), [r, s])
 
     return [x, te.compute(x.shape, window, "blur")]
-
-
-def random_step(random, nest, number):
-    stage = pick(random, nest.stages)
-    names = [loop.name for loop in stage.loops] or ["none"]
-    loop, host = pick(random, names), pick(random, nest.stages)
-    sources = [load.source.name for load in stage.value.loads] or ["none"]
-    split = steps.Split(
-        stage.name, loop, pick(random, [1, 2, 3, 4, 8, 11]), f"o{number}", f"n{number}"
-    )
-    site = pick(random, [one.name for one in host.loops] or ["none"])
-    return pick(
-        random,
-        [
-            *[split] * 3,
-            *[steps.ComputeAt(stage.name, host.name, site)] * 3,
-            steps.Reorder(stage.name, tuple(random.permutation(names).tolist())),
-            steps.Fuse(stage.name, tuple(random.permutation(names).tolist()[:2]), f"f{number}"),
-            steps.Parallelize(stage.name, tuple(names[: random.integers(1, 3)])),
-            steps.Unroll(stage.name, loop),
-            steps.Vectorize(stage.name, names[-1]),
-            steps.RFactor(stage.name, names[-1]),
-            steps.Inline(stage.name),
-            steps.CacheRead(stage.name, pick(random, sources), f"read{number}"),
-            steps.CacheWrite(stage.name, f"write{number}"),
-            steps.StoreAs(stage.name, pick(random, ["ba", "Ba4b", "AB2a3b"])),
-            steps.Prefetch(stage.name, loop, pick(random, sources), host.name, site),
-        ],
-    )
-
-
-def random_schedule(random, tensors):
-    """Keeps each random step that leaves the schedule legal, and the code of a modest size."""
-    definition, chosen = define(tensors), []
-    for number in range(24):
-        step = random_step(random, Variant(tuple(chosen)).apply(definition), number)
-        try:
-            function = lower(definition, Schedule.of(*chosen, step), lanes=8)
-        except ScheduleError:
-            continue
-        unrolled = [s for s in ir.walk(function.body) if getattr(s, "kind", "") == "unrolled"]
-        if np.prod([loop.variable.extent for loop in set(unrolled)], dtype=float) < 200:
-            chosen.append(step)
-    return Schedule.of(*chosen)
 
 
 @pytest.mark.parametrize("seed", range(40))

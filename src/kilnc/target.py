@@ -16,7 +16,7 @@ from kilnc.dtypes import DType
 from kilnc.errors import UnsupportedError
 
 CACHE_LINE = 64
-WORD = 4  # Bytes in a vector lane. Narrow elements share one.
+WORD = 4  # Bytes in a dot instruction's lane. Narrow elements share one.
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,11 @@ class Target:
     level1_bytes: int = 32 << 10
     level2_bytes: int = 512 << 10
     threads: int = 1  # How many share the work. Code is right for any number.
+    lane_bytes: int = WORD  # Of the elements that a kernel mostly works on.
 
     @property
     def lanes(self) -> int:
-        """How many 32-bit elements a vector register holds."""
-        return self.vector_bytes // WORD
+        return self.vector_bytes // self.lane_bytes
 
     def dot(self, left: DType, right: DType, result: DType, matrix: bool = False) -> Dot | None:
         wanted = (left, right), result, matrix

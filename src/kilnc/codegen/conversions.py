@@ -1,7 +1,7 @@
 """Element types in registers and in memory, and casts among them.
 
-16-bit floats live in registers as the 32-bit floats that they equal. They are converted with
-integer arithmetic, because LLVM's own conversions may call helpers that no library here provides.
+16-bit floats live in registers as the 32-bit floats that they equal. Where the CPU cannot convert
+them, integer arithmetic does: LLVM would call helpers that no library here provides.
 """
 
 from __future__ import annotations
@@ -34,6 +34,8 @@ def from_memory(stored: Value, dtype: DType) -> Value:
             return stored.builder.compare("ne", stored, 0)
         case dtypes.bfloat16:
             return (stored.to("zext", "i32") << 16).to("bitcast", "float")
+        case dtypes.float16 if _converts_halves(stored):
+            return stored.to("bitcast", "half").to("fpext", "float")
         case dtypes.float16:
             return _from_half(stored.to("zext", "i32"))
     return stored
@@ -45,9 +47,15 @@ def to_memory(value: Value, dtype: DType) -> Value:
             return value.to("zext", "i8")
         case dtypes.bfloat16:
             return (value.to("bitcast", "i32") >> 16).to("trunc", "i16")
+        case dtypes.float16 if _converts_halves(value):
+            return value.to("fptrunc", "half").to("bitcast", "i16")
         case dtypes.float16:
             return _to_half(value).to("trunc", "i16")
     return value
+
+
+def _converts_halves(value: Value) -> bool:
+    return "f16c" in value.builder.module.target.features
 
 
 def word(parts: list[Value], dtype: DType) -> Value:
@@ -91,13 +99,24 @@ def _to_half(value: Value) -> Value:
     return unsigned | ((bits >> 16) & 0x8000)
 
 
+def _narrowed_to_odd(value: Value) -> Value:
+    """A double as a float that is odd if inexact, so that rounding again is as rounding once."""
+    narrow = value.to("fptrunc", "float")
+    kept, exact = narrow.to("fpext", "double").intrinsic("fabs"), value.intrinsic("fabs")
+    toward_zero = narrow.to("bitcast", "i32") - (kept > exact).to("zext", "i32")
+    inexact = value.builder.compare("one", kept, exact).to("zext", "i32")
+    return (toward_zero | inexact).to("bitcast", "float")
+
+
 def cast(value: Value, source: DType, dtype: DType) -> Value:
     """Integers wrap. Floats truncate to integers and saturate, NaN giving zero."""
     element, signed = register_type(dtype), source.kind == "int"
     if dtype.kind == "bool":
         return value.builder.compare("une" if source.is_float else "ne", value, 0)
     if source.is_float and dtype.is_float:
-        if element != value.element:
+        if source is dtypes.float64 and dtype is dtypes.float16:
+            value = _narrowed_to_odd(value)
+        elif element != value.element:
             value = value.to("fpext" if element == "double" else "fptrunc", element)
         return rounded(value, dtype)
     if dtype.is_float:

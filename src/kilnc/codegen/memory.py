@@ -52,6 +52,8 @@ class Memory:
             wide = self._spread_mask(mask, count, stride)
             stored = self.load_run(self._address(buffer, base), element, wide.lanes, wide)
             stored = self.builder.shuffle(stored, stored, range(0, wide.lanes, stride))
+        elif stride is not None and run == 1 and dims.is_within(stride, 2):
+            stored = self._load_or_repeat(self._address(buffer, base), element, count, stride, mask)
         elif stride is not None and mask is None:
             stored = self._load_strided(buffer, base, element, count, stride)
         else:
@@ -127,27 +129,28 @@ class Memory:
     def _load_strided(
         self, buffer: Buffer, base: Dim, element: str, count: int, stride: Dim
     ) -> Value:
-        builder, address, unit = (
-            self.builder,
-            self._address(buffer, base),
-            memory_type(buffer.dtype),
-        )
+        builder, address = self.builder, self._address(buffer, base)
+        result = Value(builder, element, count, "poison")
+        for lane in range(count):
+            place = builder.offset(address, memory_type(buffer.dtype), self.indices(stride * lane))
+            result = builder.insert(result, builder.load(place, element), lane)
+        return result
 
-        def one_by_one() -> Value:
-            result = Value(builder, element, count, "poison")
-            for lane in range(count):
-                place = builder.offset(address, unit, self.indices(stride * lane))
-                result = builder.insert(result, builder.load(place, element), lane)
-            return result
+    def _load_or_repeat(
+        self, address: Value, element: str, count: int, stride: Dim, mask: Value | None
+    ) -> Value:
+        """Along an axis that may turn out to be 1 long, and broadcast."""
+        builder, result = self.builder, self.builder.variable(element, count)
 
-        if isinstance(stride, int) or dims.limits(stride)[1] > 1 or element != unit:
-            return one_by_one()
-        # A size that may turn out to be 1 and broadcast. It seldom does.
-        result = builder.variable(element, count)
+        def repeat() -> None:
+            builder.store(builder.constant(0, element, count), result)
+            with builder.when(builder.any(self._mask(mask, 1))):
+                builder.store(builder.splat(builder.load(address, element), count), result)
+
         builder.branch(
             self.indices(stride).equals(1),
-            lambda: builder.store(builder.load(address, element, count), result),
-            lambda: builder.store(one_by_one(), result),
+            lambda: builder.store(self.load_run(address, element, count, mask), result),
+            repeat,
         )
         return builder.load(result, element, count)
 

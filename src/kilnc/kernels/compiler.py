@@ -129,6 +129,7 @@ class Kernel:
 
 def make_kernel(definition: Definition, target: Target, chosen: Schedule | None = None) -> Kernel:
     """Code is generated when it is first asked for."""
+    target = replace(target, lane_bytes=schedule.lane_bytes(definition))
     return Kernel(definition, chosen or schedule.choose_schedule(definition, target), target)
 
 

@@ -7,6 +7,7 @@ open choices of the rules in `sketches/`.
 from kilnc.schedule import steps
 from kilnc.schedule.chooser import choose_schedule
 from kilnc.schedule.definition import Definition, define
+from kilnc.schedule.lanes import lane_bytes
 from kilnc.schedule.plans import Schedule, ScheduleLike, Variant, lower
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Variant",
     "choose_schedule",
     "define",
+    "lane_bytes",
     "lower",
     "steps",
 ]

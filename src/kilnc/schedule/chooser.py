@@ -23,7 +23,7 @@ def choose_schedule(definition: Definition, target: Target, choose: Chooser = ch
     sketch(general)
     variants = []
     for case in general.special_cases:
-        special = Draft(definition, target, choose, assumed=case.sizes, packed=general.packed)
+        special = Draft(definition, target, choose, case, general.packed)
         sketch(special)
         if special.steps != general.steps:
             variants.append(Variant(tuple(special.steps), case.when))

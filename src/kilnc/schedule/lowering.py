@@ -128,9 +128,8 @@ class _Lowering:
         blocks = []
         for stage, region in regions.items():
             spans = {**region.computed, **whole(stage.reduce_axes)}
-            blocks.append(
-                self.descend(stage, 0, _Position(position.homes, spans, position.counters))
-            )
+            body = self.descend(stage, 0, _Position(position.homes, spans, position.counters))
+            blocks.append(ir.branch(stage.needed, body))
         return ir.concatenate(blocks)
 
     def descend(self, stage: Stage, depth: int, position: _Position) -> Block:

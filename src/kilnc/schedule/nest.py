@@ -45,6 +45,9 @@ class Stage:
     loops: list[Loop] = field(default_factory=list)  # Outermost first.
     site: Loop | None = None  # The loop of another stage that it is computed in.
     tag: Tag | None = None
+    needed: dims.Condition = (
+        dims.ALWAYS
+    )  # Otherwise it is unread, and its own reads may be invalid.
 
     @staticmethod
     def of(tensor: te.Tensor) -> Stage:

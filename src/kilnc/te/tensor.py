@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NoReturn
 
 import numpy as np
 
@@ -60,6 +61,12 @@ class Tensor(Source):
         return Load(self, tuple(map(self._position, indices, self.shape)), self.dtype)
 
     __iter__ = None  # Python would otherwise try 0, 1, 2, ... for ever.
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise ExpressionError(f"{self.name!r} is a whole tensor. Index it to get an element.")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __matmul__ = _refuse
+    __truediv__ = __rtruediv__ = __pow__ = __neg__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
 
     def _position(self, index: Dim | Expr, extent: Dim) -> Dim:
         if (position := as_size(index)) is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kilnc.schedule.sketches.contraction import sketch_unit
 from kilnc.schedule.sketches.draft import Chooser, Draft
+from kilnc.schedule.sketches.long_reductions import split_long_reductions
 from kilnc.schedule.sketches.shared_tile import sketch_shared_tile
 from kilnc.schedule.sketches.transforms import sketch_transform
 from kilnc.schedule.sketches.units import form_units, inline_stages
@@ -13,7 +14,8 @@ __all__ = ["Chooser", "Draft", "sketch"]
 
 def sketch(draft: Draft) -> None:
     inline_stages(draft)
+    is_split = split_long_reductions(draft)
     units = form_units(draft)
-    if not (sketch_transform(draft, units) or sketch_shared_tile(draft, units)):
+    if is_split or not (sketch_transform(draft, units) or sketch_shared_tile(draft, units)):
         for unit in units:
             sketch_unit(draft, unit)

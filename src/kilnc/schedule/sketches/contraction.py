@@ -187,7 +187,7 @@ def _blocking(form: Product, problem: Problem, tile: RegisterTile, packs: bool) 
     source = form.row_operand.source
     rows = form.extent(form.batch + form.rows)
     source_bytes = draft.estimate(dims.product(source.shape)) * source.dtype.bytes
-    row_bytes = min(problem.depth * WORD, source_bytes / rows)
+    row_bytes = min(problem.depth * target.lane_bytes, source_bytes / rows)
     options = tiles.blockings(problem, tile.rows, tile.vectors * target.lanes)
 
     def cost(blocking: tiles.Blocking) -> float:

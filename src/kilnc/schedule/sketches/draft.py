@@ -41,13 +41,14 @@ class Draft:
     definition: Definition
     target: Target
     choose: Chooser
-    assumed: Mapping[str, int] = field(default_factory=dict)  # In place of typical sizes.
+    case: SpecialCase | None = None  # Which this is the schedule for, if not for all the rest.
     packed: dict[str, Tag] = field(default_factory=dict)  # Constants, alike in all variants.
     steps: list[Step] = field(default_factory=list)
     special_cases: list[SpecialCase] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.nest = Nest(self.definition)
+        self.assumed = self.case.sizes if self.case else {}  # In place of typical sizes.
 
     def estimate(self, size: Dim) -> int:
         sizes = {symbol.name: symbol.typical for symbol in dims.symbols([size])}

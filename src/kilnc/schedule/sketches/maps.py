@@ -7,6 +7,7 @@ import math
 from kilnc import dims, te
 from kilnc.dims import Dim, Variable
 from kilnc.schedule.nest import Loop, Stage
+from kilnc.schedule.sketches import tiles
 from kilnc.schedule.sketches.draft import Draft, loop_of
 from kilnc.schedule.sketches.units import (
     Unit,
@@ -21,6 +22,8 @@ from kilnc.target import WORD
 WORTH_THREADS = 1 << 15
 _TASK_WORK = 1 << 12
 _GATHER_COST = 4
+_SWEPT_ROWS = 8  # Streams that the hardware's prefetcher follows with ease.
+_PAGE = 4096
 
 
 def sketch_map(draft: Draft, unit: Unit) -> None:
@@ -39,8 +42,11 @@ def sketch_map(draft: Draft, unit: Unit) -> None:
         + (te.cost(sums.value) * draft.volume(sums.reduce_axes) if sums else 0)
     )
 
-    summed = _reduce_loops(draft, sums) if sums else []
+    summed = reduce_loops(draft, sums) if sums else []
     across = bool(sums and summed) and _lanes_reduce(draft, unit, summed[-1], offsets)
+    if summed and loops and not across and _is_worth_sweeping(draft, unit, loops[-1], summed[-1]):
+        _sweep(draft, unit, loops, summed)
+        return
     inner: list[Loop] = []
     if loops and not across:
         row = None if sums else _transposed_row(draft, unit, loops, offsets)
@@ -83,7 +89,7 @@ def _merge_contiguous(draft: Draft, unit: Unit, loops: list[Loop]) -> list[Loop]
     return [unit.fuse(draft, run) for run in runs]
 
 
-def _reduce_loops(draft: Draft, sums: Stage) -> list[Loop]:
+def reduce_loops(draft: Draft, sums: Stage) -> list[Loop]:
     """The reduction loops, in the order that walks the operands most directly."""
     loops = [loop for loop in sums.loops if sums.reduces(loop)]
     if sums.reduction is None or sums.reduction.strict:
@@ -192,3 +198,51 @@ def _nest_reduction(
         lanes = loop_of(sums, unit.partner(vector.axis))
         draft.reorder(sums, [*(loop for loop in kept if loop is not lanes), *summed, lanes])
         draft.vectorize(sums, lanes)
+
+
+def _is_worth_sweeping(draft: Draft, unit: Unit, column: Loop, row: Loop) -> bool:
+    """Whether going down a few columns at a time would touch memory a line here and there."""
+    assert unit.sums is not None
+    nest, axis = draft.nest, unit.partner(column.axis)
+    streamed = [load for load in unit.sums.value.loads if nest.stride(load, axis) == 1]
+    size = max((load.dtype.bytes for load in streamed), default=0)
+    volume = draft.volume(unit.sums.axes + unit.sums.reduce_axes)
+    likely = (
+        draft.estimate(row.axis.extent) >= 2 * _SWEPT_ROWS
+        and (draft.estimate(axis.extent) * size > _PAGE // 8 or bool(dims.symbols([axis.extent])))
+        and (volume * size > draft.target.level2_bytes or bool(draft.definition.sizes))
+    )
+    return unit.is_root and size > 0 and draft.decide(f"{unit.sums.name}.sweep", likely)
+
+
+def _sweep(draft: Draft, unit: Unit, loops: list[Loop], summed: list[Loop]) -> None:
+    """Sums of columns, a few rows at a time across a strip whose totals stay in the nearest cache.
+
+    parallel for strip:
+      for group of rows:  for tile of the strip:  for row:  vector for column
+    """
+    stage, sums = unit.result, unit.sums
+    assert sums is not None
+    *others, column = loops
+    width, batch = 4 * draft.target.lanes, draft.volume(loop.axis for loop in others)
+    columns, widest = draft.estimate(column.axis.extent), 4 * _PAGE // sums.tensor.dtype.bytes
+
+    def cost(strip: int) -> float:
+        each = min(strip, columns) + width  # Each row of a strip begins with a miss.
+        return tiles.finish_time(batch * math.ceil(columns / strip), each, draft.target.threads)
+
+    options = [size for shift in range(8) if (size := width << shift) <= max(widest, width)]
+    is_fixed = isinstance(column.axis.extent, int)
+    strip = draft.choose(
+        f"{stage.name}.strip", options, cost if is_fixed else lambda size: abs(size - 1024)
+    )
+    strips, column = draft.split(stage, column, strip, "strip")
+    _, lanes = draft.split(stage, column, width, "tile")
+    draft.parallelize(stage, [*others, strips])
+    draft.vectorize(stage, lanes)
+    draft.compute_at(sums, strips)
+    tile, lanes = draft.split(sums, loop_of(sums, unit.partner(column.axis)), width, "tile")
+    group, row = draft.split(sums, summed[-1], _SWEPT_ROWS, "group")
+    kept = [loop for loop in sums.loops if not sums.reduces(loop) and loop not in (tile, lanes)]
+    draft.reorder(sums, [*kept, *summed[:-1], group, tile, row, lanes])
+    draft.vectorize(sums, lanes)

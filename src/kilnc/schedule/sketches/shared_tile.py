@@ -30,9 +30,9 @@ _TASK_WORK = 1 << 14
 
 def sketch_shared_tile(draft: Draft, units: list[Unit]) -> bool:
     """False, and nothing is done, if the stages have no leading axis in common."""
-    nest, output = draft.nest, units[-1].result
-    if len(units) < 2 or sum(map(nest.is_output, nest.stages)) > 1:
+    if len(units) < 2 or sum(map(draft.nest.is_output, draft.nest.stages)) > 1:
         return False
+    nest, output = draft.nest, units[-1].result
     same = corresponding_axes(nest, output, nest.stages[:-1])
     loops = in_storage_order(draft, output, output.loops)
     shared = [loop for loop in loops[:-1] if all(loop.axis in axes for axes in same.values())]

@@ -125,8 +125,8 @@ def blocking_cycles(
     column_blocks = math.ceil(problem.columns / blocking.columns)
     tasks = problem.batch * row_blocks * column_blocks
     room = target.level2_bytes * 0.6
-    weights = 4 * problem.depth * problem.columns
-    weights_in_task = 4 * problem.depth * columns
+    weights = target.lane_bytes * problem.depth * problem.columns
+    weights_in_task = target.lane_bytes * problem.depth * columns
     inputs_in_task = rows * row_bytes
     if not problem.broadcast:
         far = 0.0 if blocking.rows_outside else 4.0 * rows * columns

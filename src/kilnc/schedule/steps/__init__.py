@@ -17,6 +17,7 @@ from kilnc.schedule.steps.on_stages import (
     ComputeAt,
     Inline,
     Prefetch,
+    SplitReduction,
     StoreAs,
 )
 
@@ -31,6 +32,7 @@ __all__ = [
     "RFactor",
     "Reorder",
     "Split",
+    "SplitReduction",
     "Step",
     "StoreAs",
     "Tensorize",

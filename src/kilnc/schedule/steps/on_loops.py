@@ -153,7 +153,8 @@ class Parallelize(Step, verb="parallel"):
                 free = ", ".join(other.name for other in stage.loops if not stage.reduces(other))
                 raise ScheduleError(
                     f"Cannot parallelize loop {loop.name!r} of {stage.name!r}: its iterations "
-                    f"all accumulate into one element. Choose an independent loop: {free}."
+                    "all accumulate into one element. Use split_reduction on it"
+                    + (f", or choose an independent loop: {free}." if free else ".")
                 )
             loop.kind = Kind.PARALLEL
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from kilnc import te
+from kilnc import dims, te
 from kilnc.dims import Atom, Dim, Variable
 from kilnc.errors import ScheduleError
 from kilnc.layout import Layout, Tag
-from kilnc.schedule.nest import Nest, Stage
+from kilnc.schedule.nest import Loop, Nest, Stage
 from kilnc.schedule.steps.base import Step, check_unclaimed
+
+_MOST_PARTS = 1 << 20
 
 
 def _intermediate(nest: Nest, name: str, action: str) -> Stage:
@@ -53,7 +55,7 @@ class ComputeAt(Step, verb="compute_at"):
 
 def _insert(nest: Nest, new: Stage, before: Stage) -> None:
     if new.name in nest.layouts or any(stage.name == new.name for stage in nest.stages):
-        raise ScheduleError(f"The name {new.name!r} is taken. Give the cache another.")
+        raise ScheduleError(f"The name {new.name!r} is taken. Give the new stage another.")
     nest.stages.insert(nest.stages.index(before), new)
 
 
@@ -78,12 +80,42 @@ class CacheRead(Step, verb="cache_read"):
         axes = tuple(Variable(axis.name, axis.extent) for axis in used)
         body = te.substitute(load, {old: new.dim for old, new in zip(used, axes, strict=True)})
         cache = te.Tensor(self.cache, tuple(axis.extent for axis in axes), load.dtype, axes, body)
-        _insert(nest, Stage.of(cache), stage)
+        copy = Stage.of(cache)
+        unused = (axis for axis in stage.axes + stage.reduce_axes if axis not in used)
+        copy.needed = stage.needed & dims.Condition.of(axis.extent - 1 for axis in unused)
+        _insert(nest, copy, stage)
         cached = cache[[axis.dim for axis in used]]
         stage.value = te.replace_loads(
             stage.value,
             lambda source, at: cached if (source, at) == (load.source, load.indices) else None,
         )
+
+
+def _check_untouched(nest: Nest, stage: Stage, verb: str) -> None:
+    for loop in stage.loops:
+        check_unclaimed(nest, stage, loop, verb)
+        if loop.name != loop.axis.name:
+            raise ScheduleError(f"Use {verb} on {stage.name!r} before splitting its loops.")
+
+
+def _take_over(
+    stage: Stage, name: str, leading: list[Variable], value: te.Expr, summed: list[Variable]
+) -> Stage:
+    """A new stage that does as `stage` does with `value`, for its axes and `leading` ones."""
+    axes = [Variable(axis.name, axis.extent) for axis in (*stage.axes, *summed)]
+    renaming: dict[Atom, Dim] = {
+        old: 0 if new.extent == 1 else new.dim
+        for old, new in zip((*stage.axes, *summed), axes, strict=True)
+    }
+    body, kept = te.substitute(value, renaming), (*leading, *axes[: len(stage.axes)])
+    if old := stage.reduction:
+        body = te.Reduce(old.combiner, body, tuple(axes[len(stage.axes) :]), body.dtype, old.strict)
+    tensor = te.Tensor(name, tuple(axis.extent for axis in kept), body.dtype, kept, body)
+    return replace(Stage.of(tensor), needed=stage.needed)
+
+
+def _own_indices(stage: Stage) -> list[Dim]:
+    return [0 if axis.extent == 1 else axis.dim for axis in stage.axes]
 
 
 @dataclass(frozen=True)
@@ -95,22 +127,60 @@ class CacheWrite(Step, verb="cache_write"):
 
     def apply(self, nest: Nest) -> None:
         stage = nest.stage(self.stage)
-        for loop in stage.loops:
-            check_unclaimed(nest, stage, loop, "cache_write")
-            if loop.name != loop.axis.name:
-                raise ScheduleError(
-                    f"Use cache_write on {stage.name!r} before splitting its loops."
-                )
-        axes = tuple(Variable(axis.name, axis.extent) for axis in stage.axes)
-        renaming: dict[Atom, Dim] = {o: new.dim for o, new in zip(stage.axes, axes, strict=True)}
-        body = te.substitute(stage.value, renaming)
-        if old := stage.reduction:
-            body = te.Reduce(old.combiner, body, tuple(stage.reduce_axes), body.dtype, old.strict)
-        cache = te.Tensor(self.cache, tuple(axis.extent for axis in axes), body.dtype, axes, body)
-        _insert(nest, Stage.of(cache), stage)
-        stage.value = cache[[0 if axis.extent == 1 else axis.dim for axis in stage.axes]]
+        _check_untouched(nest, stage, self.verb)
+        cache = _take_over(stage, self.cache, [], stage.value, stage.reduce_axes)
+        _insert(nest, cache, stage)
+        stage.value = cache.tensor[_own_indices(stage)]
         stage.loops = [loop for loop in stage.loops if not stage.reduces(loop)]
         stage.reduction, stage.reduce_axes = None, []
+
+
+@dataclass(frozen=True)
+class SplitReduction(Step, verb="split_reduction"):
+    """A new stage, `partial`, reduces each of `parts` equal runs of `loop`, and `stage` joins them.
+
+    The runs are the new stage's first axis, so threads can share them. What is left over, unless
+    provably nothing, goes to a second new stage, `<partial>.rest`.
+    """
+
+    stage: str
+    loop: str
+    parts: int
+    partial: str
+
+    def apply(self, nest: Nest) -> None:
+        stage = nest.stage(self.stage)
+        loop = stage.loop(self.loop)
+        self._check(nest, stage, loop)
+        axis, names = loop.axis, [one.name for one in stage.axes + stage.reduce_axes]
+        length, left_over = axis.extent // self.parts, axis.extent % self.parts
+
+        def reduced(name: str, leading: list[Variable], start: Dim, extent: Dim) -> te.Tensor:
+            run = Variable(axis.name, extent)
+            value = te.substitute(stage.value, {axis: start + run.dim})
+            summed = [run if one is axis else one for one in stage.reduce_axes]
+            _insert(nest, new := _take_over(stage, name, leading, value, summed), stage)
+            return new.tensor
+
+        part = Variable(te.unused_name("part", names), self.parts)
+        joined, at = Variable(axis.name, self.parts + (left_over != 0)), _own_indices(stage)
+        value = reduced(self.partial, [part], part.dim * length, length)[[joined.dim, *at]]
+        if left_over != 0:
+            rest = reduced(f"{self.partial}.rest", [], self.parts * length, left_over)
+            value = te.guard(joined.dim < self.parts, value, rest[at])
+        stage.value, stage.reduce_axes = value, [joined]
+        stage.loops = [one for one in stage.loops if one.axis in stage.axes]
+        stage.loops.append(Loop(joined.name, joined))
+
+    def _check(self, nest: Nest, stage: Stage, loop: Loop) -> None:
+        where = f"Cannot split the reduction of {stage.name!r} at loop {loop.name!r}"
+        if stage.reduction is None or not stage.reduces(loop):
+            raise ScheduleError(f"{where}, whose iterations are independent. Use split on it.")
+        if stage.reduction.strict:
+            raise ScheduleError(f"{where}: it is strict about its order. Use split on it.")
+        if not 2 <= self.parts <= _MOST_PARTS:
+            raise ScheduleError(f"{where} into {self.parts} parts: use 2 to {_MOST_PARTS}.")
+        _check_untouched(nest, stage, self.verb)
 
 
 @dataclass(frozen=True)
