@@ -62,7 +62,8 @@ def race_model(entry: Model, arguments: argparse.Namespace) -> tuple[list[str], 
         f"{compile_seconds:.1f}",
         f"{peak_operations(find_target(model.variant['target'], model.threads)) / 1e9:.0f}",
     ]
-    return cells, min(speedups)
+    # Only OpenVINO can be held to a lower instruction set.
+    return cells, min(speedups) if arguments.target == "host" else speedups[-1]
 
 
 def main() -> None:
@@ -91,7 +92,8 @@ def main() -> None:
         print(f"| {' | '.join(cells)} |", flush=True)
         speedups.append(speedup)
     mean = statistics.geometric_mean(speedups)
-    print(f"\nOver the faster peer: geometric mean {mean:.2f}, least {min(speedups):.2f}.")
+    peer = "the faster peer" if arguments.target == "host" else "OpenVINO"
+    print(f"\nOver {peer}: geometric mean {mean:.2f}, least {min(speedups):.2f}.")
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ class _Checker:
     requirements: list[Requirement]
 
     def load(self, node: te.Expr, context: te.Context) -> te.Expr:
-        if not isinstance(node, te.Load) or any(axis.extent == 0 for axis in self.axes):
+        if not isinstance(node, te.Load):
             return node
         cases, is_complete = _cases(context)
         indices = (self.index(node, axis, cases, is_complete) for axis in range(len(node.indices)))
@@ -74,12 +74,12 @@ class _Checker:
                 worst, reached, *premises = (
                     dims.substitute(dim, corner) for dim in (margin, index, *facts)
                 )
-                self.require(worst, premises, message, (reached, extent))
+                self.require(load, worst, premises, message, (reached, extent))
         if not is_settled:
             index = te.lookup(te.index_value(index), extent, wraps=False)
         if any(isinstance(atom, te.Lookup | dims.Mod) for atom in dims.atoms(index)):
             # These fall back on element zero.
-            self.require(extent - 1, [], f"{_escaped(reads)}but that tensor is empty.", ())
+            self.require(load, extent - 1, [], f"{_escaped(reads)}but that tensor is empty.", ())
         return index
 
     def worst_corner(self, margin: Dim, facts: Shape) -> dict[Atom, Dim] | None:
@@ -93,7 +93,9 @@ class _Checker:
         reads_data = any(isinstance(atom, te.Lookup) for atom in dims.atoms(margin))
         return None if reads_data else corner
 
-    def require(self, margin: Dim, premises: list[Dim], message: str, values: Shape) -> None:
+    def require(
+        self, load: te.Load, margin: Dim, premises: list[Dim], message: str, values: Shape
+    ) -> None:
         """`margin >= 0`, unless the stage is empty or one of `premises` is negative."""
         # It is an error whatever the sizes, if it is one for all that leave something to compute.
         occupied: dict[Atom, Dim] = {
@@ -105,7 +107,10 @@ class _Checker:
             dims.is_nonnegative(dims.substitute(dim, occupied)) for dim in (-1 - margin, *premises)
         ):
             raise ExpressionError(_with_remedy(message.format(*values)))
-        excuses = [-1 - premise for premise in premises] + [-axis.extent for axis in self.axes]
+        # A schedule may compute what is read of a stage before it enters the loops that read it.
+        is_input = isinstance(load.source, te.Tensor) and load.source.body is None
+        loops = [axis for axis in self.axes if is_input or axis in load.atoms]
+        excuses = [-1 - premise for premise in premises] + [-axis.extent for axis in loops]
         possible = (excuse for excuse in excuses if dims.limits(excuse)[1] >= 0)
         condition = Condition.of([reduce(dims.maximum, possible, margin)])
         self.requirements.append(Requirement(condition, message, values))

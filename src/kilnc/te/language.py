@@ -7,12 +7,12 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from kilnc import dims
-from kilnc.dims import Atom, Dim, Polynomial
+from kilnc.dims import Atom, Dim, Polynomial, Variable
 from kilnc.dtypes import TypeLike
 from kilnc.errors import ExpressionError
 from kilnc.runtime.patterns import checked_pattern
 from kilnc.te import reductions, rewrite, simplify
-from kilnc.te.expr import Expr, IndexValue, Operand
+from kilnc.te.expr import Expr, IndexValue, Operand, Reduce
 from kilnc.te.tensor import Tensor, as_size, checked_shape, defined_as, new_axes
 
 _unnamed_sizes = itertools.count()
@@ -47,9 +47,19 @@ def compute(shape: Iterable[Dim], element: Callable[..., Operand], name: str = "
     except (TypeError, ValueError):
         raise ExpressionError(f"{name!r} needs a function of {len(axes)} indices.") from None
     single: dict[Atom, Dim] = {axis: 0 for axis in axes if axis.extent == 1}
-    return defined_as(
-        str(name), axes, rewrite.substitute(simplify.as_expr(element(*indices)), single)
-    )
+    body = rewrite.substitute(simplify.as_expr(element(*indices)), single)
+    # Anything can be proved of an index with no values, so nothing that has one may be kept.
+    empty: dict[Expr, Expr] = {
+        node: node.combiner.identity
+        for node in rewrite.walk(body)
+        if isinstance(node, Reduce) and _is_empty(node.axes)
+    }
+    body = simplify.const(0, body.dtype) if _is_empty(axes) else rewrite.replace_nodes(body, empty)
+    return defined_as(str(name), axes, body)
+
+
+def _is_empty(axes: Iterable[Variable]) -> bool:
+    return any(axis.extent == 0 for axis in axes)
 
 
 def reduce_axes(
