@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from kilnc import te
     from kilnc.api import compile
     from kilnc.dtypes import ALL_TYPES, FLOAT_TYPES, INTEGER_TYPES
-    from kilnc.kernels import BuiltKernel, build, build_library, defop
+    from kilnc.kernels import BuiltKernel, Reorder, build, build_library, defop
     from kilnc.runtime import (
         Model,
         Operator,
@@ -52,6 +52,7 @@ __all__ = [
     "Operator",
     "OperatorLibrary",
     "Region",
+    "Reorder",
     "Schedule",
     "ScheduleError",
     "TensorSpec",

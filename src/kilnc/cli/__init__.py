@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import kilnc
-from kilnc.cli import bench, compiling, demo, inspect
+from kilnc.cli import bench, compiling, demo, inspect, reorder
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("demo")(demo.demo)
@@ -17,6 +17,7 @@ app.command("compile")(compiling.compile_command)
 app.command("run")(compiling.run)
 app.command("bench")(bench.bench)
 app.command("inspect")(inspect.inspect)
+app.command("reorder", context_settings=reorder.CONTEXT)(reorder.reorder)
 
 
 def _print_version(wanted: bool) -> None:

@@ -108,6 +108,15 @@ def _narrowed_to_odd(value: Value) -> Value:
     return (toward_zero | inexact).to("bitcast", "float")
 
 
+def _saturated(value: Value, dtype: DType) -> Value:
+    """For a type within int32. LLVM's own saturating conversion would go lane by lane."""
+    select = value.builder.select
+    value = select(value.equals(value), value, 0.0)
+    whole = select(value > dtype.lowest, value, dtype.lowest).to("fptosi", "i32")
+    whole = select(value < dtype.highest, whole, dtype.highest)
+    return whole if dtype.bits == 32 else whole.to("trunc", register_type(dtype))
+
+
 def cast(value: Value, source: DType, dtype: DType) -> Value:
     """Integers wrap. Floats truncate to integers and saturate, NaN giving zero."""
     element, signed = register_type(dtype), source.kind == "int"
@@ -121,6 +130,8 @@ def cast(value: Value, source: DType, dtype: DType) -> Value:
         return rounded(value, dtype)
     if dtype.is_float:
         return rounded(value.to("sitofp" if signed else "uitofp", element), dtype)
+    if source.is_float and dtype.highest < 1 << 31:
+        return _saturated(value, dtype)
     if source.is_float:
         result = Value(value.builder, element, value.lanes, "")
         name = (

@@ -45,7 +45,7 @@ class Indices:
 
     def condition(self, condition: Condition) -> Value:
         result = self.builder.constant(1, "i1")
-        for number, margin in enumerate(condition.margins):
+        for number, margin in enumerate(map(dims.without_division, condition.margins)):
             result = result & (self(margin) >= 0) if number else self(margin) >= 0
         return result
 

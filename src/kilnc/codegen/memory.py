@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 from typing import TypeGuard
 
 from kilnc import dims
-from kilnc.codegen.builder import Builder, Value
+from kilnc.codegen.builder import Builder, Value, alignment
 from kilnc.codegen.conversions import from_memory, memory_type, register_type, to_memory
 from kilnc.codegen.indices import Indices
-from kilnc.dims import Dim, Variable
+from kilnc.dims import Condition, Dim, Variable
 from kilnc.dtypes import DType
-from kilnc.loops.ir import Buffer, Scope
-from kilnc.target import WORD
+from kilnc.loops.ir import MOST_INTERLEAVED, Buffer, Scope
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Memory:
     indices: Indices
     pointers: dict[Buffer, Value] = field(default_factory=dict)
     registers: dict[tuple[Buffer, int], Value] = field(default_factory=dict)
+    has_streamed: bool = False
 
     def load(self, buffer: Buffer, offset: Dim, dtype: DType, lanes: Lanes) -> Value:
         """A scalar, if all lanes read the same element."""
@@ -48,10 +49,8 @@ class Memory:
             stored = self.load_run(
                 self._address(buffer, base), element, count, mask if stride else None
             )
-        elif self._shares_words(stride, dtype):
-            wide = self._spread_mask(mask, count, stride)
-            stored = self.load_run(self._address(buffer, base), element, wide.lanes, wide)
-            stored = self.builder.shuffle(stored, stored, range(0, wide.lanes, stride))
+        elif run == 1 and _is_near(stride) and (mask is None or self._has_masks):
+            stored = self._load_every(buffer, base, count, stride, mask)
         elif stride is not None and run == 1 and dims.is_within(stride, 2):
             stored = self._load_or_repeat(self._address(buffer, base), element, count, stride, mask)
         elif stride is not None and mask is None:
@@ -60,34 +59,91 @@ class Memory:
             stored = self._gather(self._address(buffer, offset), element, mask)
         return from_memory(stored, dtype)
 
-    def store(self, buffer: Buffer, offset: Dim, dtype: DType, value: Value, lanes: Lanes) -> None:
+    def store(
+        self,
+        buffer: Buffer,
+        offset: Dim,
+        dtype: DType,
+        value: Value,
+        lanes: Lanes,
+        streams: Condition = dims.NEVER,
+    ) -> None:
         builder, mask = self.builder, lanes.mask
         base, stride = _split(offset, lanes)
         value = builder.splat(value, lanes.count)
         if buffer.scope is Scope.REGISTER:
             builder.store(value, self.register(buffer, base, lanes.count))
             return
-        stored, is_run = to_memory(value, dtype), stride == dtype.bytes // buffer.dtype.bytes
-        if lanes.count == 1 or (is_run and mask is None):
-            builder.store(stored, self._address(buffer, base))
-            return
-        if self._shares_words(stride, dtype):
-            mask, is_run = self._spread_mask(mask, lanes.count, stride), True
+        stored, run = to_memory(value, dtype), dtype.bytes // buffer.dtype.bytes
+        if lanes.count == 1 or stride == run:
+            self._store_run(stored, self._address(buffer, base), mask, streams)
+        elif run == 1 and _is_near(stride) and self._has_masks:
+            mask = self._spread_mask(mask, lanes.count, stride)
             stored = builder.shuffle(stored, stored, [lane // stride for lane in range(mask.lanes)])
-        address = self._address(buffer, base if is_run else offset)
-        arguments = [stored, address, self._mask(mask, lanes.count)]
-        self._masked("store" if is_run else "scatter", stored, address, arguments, "void")
+            self._store_run(stored, self._address(buffer, base), mask)
+        else:
+            address = self._address(buffer, offset)
+            arguments = [stored, address, self._mask(mask, lanes.count)]
+            self._masked("scatter", stored, address, arguments, "void")
 
-    def _shares_words(self, stride: Dim | None, dtype: DType) -> TypeGuard[int]:
-        """Whether each lane has one narrow element of a word, which masks can pick out."""
-        has_masks = "avx512bw" in self.builder.module.target.features
-        return has_masks and stride in (2, 4) and stride * dtype.bytes == WORD
+    def store_interleaved(
+        self, buffer: Buffer, offset: Dim, parts: list[Value], lanes: Lanes, streams: Condition
+    ) -> None:
+        builder, count, mask = self.builder, lanes.count, lanes.mask
+        vectors = [to_memory(builder.splat(part, count), buffer.dtype) for part in parts]
+        low, high = (
+            builder.shuffle(
+                vectors[at % len(parts)], vectors[(at + 1) % len(parts)], range(2 * count)
+            )
+            for at in (0, 2)
+        )
+        pairs = list(itertools.product(range(count), range(len(parts))))
+        stored = builder.shuffle(low, high, [part * count + lane for lane, part in pairs])
+        if mask is not None:
+            mask = builder.shuffle(mask, mask, [lane for lane, _ in pairs])
+        self._store_run(stored, self._address(buffer, _split(offset, lanes)[0]), mask, streams)
+
+    def _store_run(
+        self, stored: Value, address: Value, mask: Value | None, streams: Condition = dims.NEVER
+    ) -> None:
+        builder, width = self.builder, self.builder.module.target.vector_bytes
+        if mask is not None:
+            self._masked("store", stored, address, [stored, address, mask], "void")
+        elif streams.never or stored.lanes * alignment(stored.element) % width:
+            builder.store(stored, address)
+        else:
+            self.has_streamed = True
+            is_aligned = (address.to("ptrtoint", "i64") & width - 1).equals(0)
+            builder.branch(
+                is_aligned & self.indices.condition(streams),
+                lambda: builder.emit(
+                    f"store {stored}, {address}, align {width}, !nontemporal !{{i32 1}}"
+                ),
+                lambda: builder.store(stored, address),
+            )
+
+    @property
+    def _has_masks(self) -> bool:
+        """That are as quick as plain loads and stores."""
+        return "avx512bw" in self.builder.module.target.features
 
     def _spread_mask(self, mask: Value | None, count: int, stride: int) -> Value:
         lanes = [count if lane % stride else lane // stride for lane in range(count * stride)]
         return self.builder.shuffle(
             self._mask(mask, count), self.builder.constant(0, "i1", count), lanes
         )
+
+    def _load_every(
+        self, buffer: Buffer, base: Dim, count: int, stride: int, mask: Value | None
+    ) -> Value:
+        """The whole run that the lanes lie in, and a shuffle. It must not reach past the last."""
+        length = (count - 1) * stride + 1
+        if dims.is_within(base, buffer.elements - count * stride + 1):
+            length, mask = count * stride, None
+        elif self._has_masks:
+            length, mask = count * stride, self._spread_mask(mask, count, stride)
+        run = self.load_run(self._address(buffer, base), memory_type(buffer.dtype), length, mask)
+        return self.builder.shuffle(run, run, range(0, length, stride))
 
     def register(self, buffer: Buffer, offset: Dim, count: int) -> Value:
         assert isinstance(offset, int), f"{buffer.name} is in registers, but is indexed by {offset}"
@@ -153,6 +209,10 @@ class Memory:
             repeat,
         )
         return builder.load(result, element, count)
+
+
+def _is_near(stride: Dim | None) -> TypeGuard[int]:
+    return stride in range(2, MOST_INTERLEAVED + 1)
 
 
 def _split(offset: Dim, lanes: Lanes) -> tuple[Dim, Dim | None]:

@@ -38,6 +38,10 @@ class Emitter(ABC):
         """Before any other kernel's or task's code runs on this thread."""
         if self.matrix_unit:
             self.matrix_unit.release()
+        if (
+            self.memory.has_streamed
+        ):  # Such stores are not otherwise ordered with those that follow.
+            self.builder.emit("fence seq_cst")
 
     def block(self, block: Block) -> None:
         for statement in block:
@@ -113,9 +117,13 @@ class Emitter(ABC):
 
     def store(self, store: ir.Store) -> None:
         buffer, offset, lanes = store.buffer, store.offset, self.lanes
+        if isinstance(store.value, te.Intrinsic) and store.value.name == "interleave":
+            parts = list(map(self.value, store.value.operands))
+            self.memory.store_interleaved(buffer, offset, parts, lanes, store.streams)
+            return
         value = self.value(store.value)
         if store.combine is None:
-            self.memory.store(buffer, offset, store.value.dtype, value, lanes)
+            self.memory.store(buffer, offset, store.value.dtype, value, lanes, store.streams)
             return
         if lanes.variable is not None and lanes.variable not in dims.atoms(offset):
             value, lanes = self.across_lanes(store.combine, value), Lanes()
@@ -177,6 +185,8 @@ class Emitter(ABC):
                 return self.memory.load(buffer, offset, dtype, self.lanes)
             case te.Intrinsic("word", parts):
                 return word([self.value(part) for part in parts], parts[0].dtype)
+            case te.Intrinsic("reinterpret", (operand,), dtype):
+                return self.value(operand).to("bitcast", register_type(dtype))
             case te.Intrinsic(name, operands):
                 return x86.DOTS[name](*map(self.value, operands))
             case te.Apply("cast", (operand,), dtype):

@@ -44,6 +44,7 @@ from kilnc.dims.division import (
     residues,
     round_up,
     unflatten,
+    without_division,
 )
 from kilnc.dims.encoding import decode, encode
 from kilnc.dims.interning import Interned
@@ -122,4 +123,5 @@ __all__ = [
     "unless_repeated",
     "upper_bound",
     "varies",
+    "without_division",
 ]

@@ -202,6 +202,15 @@ def recombine(dim: Dim) -> Dim:
     return dim
 
 
+def without_division(margin: Dim) -> Dim:
+    """Of the same sign, and cheaper in vector lanes: n - 1 - i // 9  ->  9*n - 1 - i"""
+    for monomial, coefficient in terms(margin).items():
+        match monomial, coefficient:
+            case (FloorDiv(value, int(divisor)) as atom,), -1:
+                return (margin + atom.dim + 1) * divisor - 1 - value
+    return margin
+
+
 def _top_atoms(dim: Dim) -> set[Atom]:
     return {atom for monomial in terms(dim) for atom in monomial}
 

@@ -10,11 +10,13 @@ from kilnc.kernels.compiler import (
     runtime_code,
 )
 from kilnc.kernels.libraries import build_library, defop
+from kilnc.kernels.reorders import Reorder
 
 __all__ = [
     "BuiltKernel",
     "Kernel",
     "Progress",
+    "Reorder",
     "build",
     "build_library",
     "compiling",

@@ -22,10 +22,16 @@ class Layout:
     tag: Tag
     extents: Shape
     origin: Shape
+    strides: tuple[int, ...] | None = None  # If they are not those that the tag implies.
 
     @staticmethod
     def dense(shape: Sequence[Dim], tag: Tag | None = None) -> Layout:
         return Layout(tag or Tag.plain(len(shape)), tuple(shape), (0,) * len(shape))
+
+    @staticmethod
+    def strided(shape: Sequence[Dim], strides: tuple[int, ...]) -> Layout:
+        order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+        return replace(Layout.dense(shape, Tag(tuple(order))), strides=strides)
 
     def window(self, start: Sequence[Dim]) -> Layout:
         """The layout of the part that begins at `start`."""
@@ -33,6 +39,8 @@ class Layout:
 
     @property
     def elements(self) -> Dim:
+        if self.strides:
+            return 1 + self.offset([extent - 1 for extent in self.extents])
         return dims.product(self.tag.physical_shape(self.extents))
 
     def bytes(self, dtype: DType) -> Dim:
@@ -40,10 +48,12 @@ class Layout:
 
     def offset(self, indices: Sequence[Dim]) -> Dim:
         """In elements, from the start of the buffer."""
+        if self.strides:
+            return dims.total(at * step for at, step in zip(indices, self.strides, strict=True))
         physical = self.tag.to_physical(self.window(indices).origin)
         return dims.flatten(physical, self.tag.physical_shape(self.extents))
 
     def __str__(self) -> str:
-        text = f"{self.tag}[{', '.join(map(str, self.extents))}]"
+        text = f"{self.strides or self.tag}[{', '.join(map(str, self.extents))}]"
         shifted = any(start != 0 for start in self.origin)
         return f"{text} from [{', '.join(map(str, self.origin))}]" if shifted else text

@@ -17,6 +17,8 @@ Statement: TypeAlias = (
 )
 Block: TypeAlias = "tuple[Statement, ...]"
 
+MOST_INTERLEAVED = 4  # The longest stride that shuffles serve, rather than gathers and scatters.
+
 
 class Scope(StrEnum):
     ARGUMENT = "argument"
@@ -90,7 +92,8 @@ class Store:
     """`buffer[offset] = value`, or with a way to `combine` them, `buffer[offset] += value`.
 
     In a vector loop that `offset` does not depend on, all lanes are combined into one element.
-    A value wider than the buffer's elements is the word that begins at `offset`.
+    A value wider than the buffer's elements is the word that begins at `offset`. An
+    `interleave` of several is stored from there on, one after the other.
     """
 
     buffer: Buffer
@@ -99,6 +102,7 @@ class Store:
     combine: te.Combiner | None = None
     strict: bool = False
     partial: bool = False  # The lanes hold partial results, so masked ones must keep theirs.
+    streams: Condition = dims.NEVER  # On sizes: when whole, aligned vectors go past the caches.
 
 
 @dataclass(frozen=True)
@@ -201,9 +205,9 @@ def substitute(block: Block, mapping: Mapping[Atom, Dim]) -> Block:
             case If(condition, body, otherwise):
                 sides = substitute(body, mapping), substitute(otherwise, mapping)
                 return branch(condition.map(index), *sides)
-            case Store(buffer, offset, value, combine, strict, partial):
+            case Store(buffer, offset, value, combine, strict, partial, streams):
                 value = te.substitute(value, mapping)
-                return (Store(buffer, index(offset), value, combine, strict, partial),)
+                return (Store(buffer, index(offset), value, combine, strict, partial, streams),)
             case Prefetch(buffer, byte):
                 return (Prefetch(buffer, index(byte)),)
             case MatrixSum(dot, result, rows, columns, body):

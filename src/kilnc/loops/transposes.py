@@ -18,47 +18,62 @@ from kilnc.loops.ir import Block, Buffer, For, Kind, Scope, Statement, Store
 
 
 def shuffle_transposes(block: Block, lanes: int) -> Block:
+    """A tile may be smaller than the square. If its size is not known, it stays a loop of gathers."""
+
     def each(statement: Statement) -> Statement:
         match statement:
-            case For(row, rows, Kind.UNROLLED, (For(column, columns, Kind.VECTOR, (Store(),)),)):
-                if rows == row.extent == columns == column.extent == lanes:
-                    return _through_registers(statement, lanes)
+            case For(
+                row, rows, Kind.UNROLLED, (For(column, columns, Kind.VECTOR, (Store() as store,)),)
+            ):
+                fits = max(dims.limits(rows)[1], dims.limits(columns)[1]) <= lanes
+                if fits and _transposed_part(store, row, column) is not None:
+                    if not isinstance(rows, int) or not isinstance(columns, int):
+                        return replace(statement, kind=Kind.SERIAL)
+                    wide = Variable(row.name, lanes), Variable(column.name, lanes)
+                    (store,) = ir.substitute((store,), {row: wide[0].dim, column: wide[1].dim})
+                    assert isinstance(store, Store)
+                    return _through_registers(store, *wide, rows, columns)
         return ir.map_bodies(statement, lambda body: shuffle_transposes(body, lanes))
 
     return tuple(map(each, block))
 
 
-def _through_registers(rows: For, lanes: int) -> Statement:
-    (columns,) = rows.body
-    assert isinstance(columns, For)
-    (store,) = columns.body
-    assert isinstance(store, Store)
-    row, column = rows.variable, columns.variable
-    load = next((load for load in store.value.loads if _is_transposed(load, row, column)), None)
-    if load is None or any(isinstance(node, te.Guard) for node in te.walk(store.value)):
-        return rows
-    square = Buffer("square", (lanes * lanes,), load.dtype, Scope.REGISTER)
-    fill = Store(square, column.dim * lanes + row.dim, load)
-    value = te.replace_loads(
-        store.value,
-        lambda source, indices: (
-            square[row.dim * lanes + column.dim]
-            if (source, indices) == (load.source, load.indices)
-            else None
-        ),
-    )
-    rest = replace(rows, body=(replace(columns, body=(replace(store, value=value),)),))
+def _through_registers(
+    store: Store, row: Variable, column: Variable, rows: int, columns: int
+) -> Statement:
+    if (part := _transposed_part(store, row, column)) is None:
+        return For(row, rows, Kind.UNROLLED, (For(column, columns, Kind.VECTOR, (store,)),))
+    assert isinstance(lanes := row.extent, int)
+    square = Buffer("square", (lanes * lanes,), part.dtype, Scope.REGISTER)
+    fill = Store(square, column.dim * lanes + row.dim, part)
+    value = te.replace_nodes(store.value, {part: square[row.dim * lanes + column.dim]})
     return ir.Allocate(
         square,
         (
-            For(column, lanes, Kind.UNROLLED, (For(row, lanes, Kind.VECTOR, (fill,)),)),
+            For(column, columns, Kind.UNROLLED, (For(row, rows, Kind.VECTOR, (fill,)),)),
             ir.Transpose(square, lanes),
-            _through_registers(rest, lanes),
+            _through_registers(replace(store, value=value), row, column, rows, columns),
         ),
     )
 
 
+def _transposed_part(store: Store, row: Variable, column: Variable) -> te.Expr | None:
+    """A load that runs along the rows, with the guard on it if that is all that there is."""
+    value = store.value
+    if store.buffer.scope is Scope.REGISTER or any(
+        isinstance(atom, te.Lookup) for atom in value.atoms
+    ):
+        return None
+    load = next((load for load in value.loads if _is_transposed(load, row, column)), None)
+    if load is None or load not in te.guarded_loads(value):
+        return load
+    return value if len(value.loads) == 1 else None
+
+
 def _is_transposed(load: te.Load, row: Variable, column: Variable) -> bool:
-    (offset,) = load.indices
-    run = load.dtype.bytes // load.source.dtype.bytes  # More than one for a word.
-    return dims.stride(offset, row) == run and dims.stride(offset, column) not in (0, run)
+    (offset,), run = (
+        load.indices,
+        load.dtype.bytes // load.source.dtype.bytes,
+    )  # A word's is longer.
+    near = range(1, ir.MOST_INTERLEAVED + 1) if run == 1 else [run]
+    return dims.stride(offset, row) in near and dims.stride(offset, column) not in (0, *near)

@@ -7,6 +7,8 @@ unrolled for q < 2:                      vector for c < 16:
 tensor for q < 2:                        vector for c < 16:
   vector for c < 16:                       s[c] = dot(s[c], word at a[0], word at b[2*c])
     s[c] += a[q] * b[2*c + q]
+
+A few elements that fill no word are interleaved by shuffles instead.
 """
 
 from __future__ import annotations
@@ -51,11 +53,16 @@ def _word(element: te.Expr, part: Variable, count: int) -> te.Expr:
 
 def _word_store(store: Store, part: Variable, count: int, lane: Variable) -> Store | None:
     buffer, offset = store.buffer, store.offset
-    if store.combine or buffer.scope is Scope.REGISTER or count * buffer.dtype.bytes != WORD:
+    if store.combine or buffer.scope is Scope.REGISTER or not 2 <= count <= ir.MOST_INTERLEAVED:
         return None
-    if count == 1 or (dims.stride(offset, part), dims.stride(offset, lane)) != (1, count):
+    if (dims.stride(offset, part), dims.stride(offset, lane)) != (1, count):
         return None
-    return Store(buffer, dims.substitute(offset, {part: 0}), _word(store.value, part, count))
+    if count * buffer.dtype.bytes == WORD:
+        value = _word(store.value, part, count)
+    else:
+        parts = tuple(te.substitute(store.value, {part: number}) for number in range(count))
+        value = te.Intrinsic("interleave", parts, store.value.dtype)
+    return replace(store, offset=dims.substitute(offset, {part: 0}), value=value)
 
 
 def _dot(store: Store, part: Variable, count: int, target: Target) -> Store | None:

@@ -23,14 +23,14 @@ class Launcher:
         prototype = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_char_p)
         self._function = prototype(self._library.address)
 
-    def launch(self, arguments: bytes, scratch_bytes: int) -> None:
-        """`arguments` are the words that `abi` describes."""
+    def launch(self, arguments: bytes, scratch_bytes: int, threads: int = 0) -> None:
+        """`arguments` are the words that `abi` describes. By default all its threads run."""
         try:
             workspace = _idle.pop()
         except IndexError:
             workspace = Workspace(self._pool, self._threads, blocks=1)
         call = workspace.call
-        call[_THREADS] = self._threads
+        call[_THREADS] = threads or self._threads
         if scratch_bytes > workspace.blocks[1]:
             self._reserve(workspace, scratch_bytes)
         self._function(workspace.address, arguments)

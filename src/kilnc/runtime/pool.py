@@ -14,6 +14,7 @@ import numpy as np
 from kilnc.errors import KilnError
 from kilnc.runtime import abi
 from kilnc.runtime.linker import Library
+from kilnc.runtime.system import control_groups, read_text
 
 
 class Pool:
@@ -67,22 +68,9 @@ def available_processors() -> int:
 def cgroup_quota(root: Path = Path("/")) -> float:
     """The whole processors that this process's control groups allow it; infinite if unlimited."""
     quotas = [math.inf]
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for parent in (group, *group.parents):  # Any ancestor may hold the limit.
-            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / parent
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            numbers = " ".join(_read(folder / name) for name in files).split()
-            if len(numbers) == 2 and all(number.isdecimal() for number in numbers):
-                quotas.append(max(int(numbers[0]) // int(numbers[1]), 1))
+    for folder, is_unified in control_groups("cpu", root):
+        files = ("cpu.max",) if is_unified else ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+        numbers = " ".join(read_text(folder / name) for name in files).split()
+        if len(numbers) == 2 and all(number.isdecimal() for number in numbers):
+            quotas.append(max(int(numbers[0]) // int(numbers[1]), 1))
     return min(quotas)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

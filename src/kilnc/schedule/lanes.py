@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kilnc import dims, te
+from kilnc.layout import Layout
 from kilnc.schedule.definition import Definition
 from kilnc.target import WORD
 
@@ -13,7 +14,12 @@ def lane_bytes(definition: Definition) -> int:
     if any(isinstance(body, te.Reduce) and _is_wide_product(body) for body in bodies):
         return 2 * WORD
     nodes = [node for body in bodies for node in te.walk(body)]
-    if any(node.dtype.is_float for node in nodes) or not all(map(_streams, definition.stages)):
+    is_plain = all(one == Layout.dense(one.extents) for one in definition.layouts.values())
+    if (
+        any(node.dtype.is_float for node in nodes)
+        or not is_plain
+        or not all(map(_streams, definition.stages))
+    ):
         return WORD
     return min(max((node.dtype.bytes for node in nodes), default=WORD), WORD)
 

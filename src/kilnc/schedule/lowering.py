@@ -217,7 +217,7 @@ class _Lowering:
     def store(self, stage: Stage, position: _Position) -> ir.Store:
         value = position.flatten(stage.value)
         if stage.reduction is None or position.accumulators is None:
-            return ir.Store(*position.element(stage), value)
+            return ir.Store(*position.element(stage), value, streams=stage.streams)
         combiner, strict = stage.reduction.combiner, stage.reduction.strict
         slot, partial = self.slot(stage, position), any(loop.factored for loop in stage.loops)
         return ir.Store(position.accumulators, slot, value, combiner, strict, partial)

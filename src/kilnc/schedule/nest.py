@@ -45,6 +45,7 @@ class Stage:
     loops: list[Loop] = field(default_factory=list)  # Outermost first.
     site: Loop | None = None  # The loop of another stage that it is computed in.
     tag: Tag | None = None
+    streams: dims.Condition = dims.NEVER  # When its stores go past the caches.
     needed: dims.Condition = (
         dims.ALWAYS
     )  # Otherwise it is unread, and its own reads may be invalid.

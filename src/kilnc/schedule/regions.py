@@ -47,7 +47,8 @@ def needed_region(nest: Nest, stage: Stage, known: dict[Stage, Spans]) -> Region
             known[consumer] = {**computed, **whole(consumer.reduce_axes)}
         for load in consumer.loads(stage.tensor):
             boxes.append([_span_of(index, known[consumer]) for index in load.indices])
-            guarded = guarded or load in te.guarded_loads(consumer.value)
+            if load in te.guarded_loads(consumer.value):
+                guarded = guarded or not dims.inside(load.indices, stage.tensor.shape).always
     stored = {
         axis: _union([box[position] for box in boxes], axis) if boxes else Span(0, 0)
         for position, axis in enumerate(stage.axes)

@@ -47,6 +47,7 @@ from kilnc.te.functions import (
     minimum,
     modulo,
     power,
+    reinterpret,
     rint,
     sigmoid,
     sin,
@@ -72,8 +73,10 @@ from kilnc.te.rewrite import (
     guarded_loads,
     map_in_context,
     replace_loads,
+    replace_nodes,
     strict,
     substitute,
+    under_guards,
     walk,
 )
 from kilnc.te.simplify import apply, as_dim, as_expr, const, guard, index_value, lookup
@@ -161,11 +164,14 @@ __all__ += [
     "map_in_context",
     "map_tensors",
     "modulo",
+    "reinterpret",
     "replace_loads",
+    "replace_nodes",
     "stages_of",
     "substitute",
     "summed_index",
     "tabulate",
+    "under_guards",
     "unused_name",
     "walk",
 ]

@@ -206,7 +206,7 @@ class Apply(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Intrinsic(Expr):
-    """An instruction that a pass over loops has formed. It is never simplified."""
+    """An instruction that is never simplified. Most are formed by passes over loops."""
 
     name: str
     operands: tuple[Expr, ...]

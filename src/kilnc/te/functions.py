@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 
 from kilnc import dims, dtypes
 from kilnc.dims import Atom, Condition, Dim
-from kilnc.dtypes import TypeLike
+from kilnc.dtypes import DType, TypeLike
 from kilnc.errors import ExpressionError
 from kilnc.te import rewrite, simplify
-from kilnc.te.expr import Apply, Expr, Guard, Lookup, Operand
+from kilnc.te.expr import Apply, Expr, Guard, Intrinsic, Lookup, Operand
 
 
 def _function(operation: str) -> Callable[..., Expr]:
@@ -27,6 +27,12 @@ def cast(value: Operand, dtype: TypeLike) -> Expr:
     if isinstance(value, int | float):
         return simplify.const(value, dtype)
     return simplify.as_expr(value).astype(dtype)
+
+
+def reinterpret(value: Expr, dtype: DType) -> Expr:
+    """The bits of a float32 as an int32, or the reverse."""
+    assert {value.dtype, dtype} == {dtypes.float32, dtypes.int32}
+    return Intrinsic("reinterpret", (value,), dtype)
 
 
 def isnan(value: Expr) -> Expr:

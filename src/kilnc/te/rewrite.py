@@ -112,6 +112,8 @@ def map_in_context(
                 return rule(Load(source, indices, dtype), context)
             case Apply(_, operands, _, strict):
                 return simplify.rebuild(part, tuple(map(visit, operands)), strict)
+            case Intrinsic(name, operands, dtype):
+                return Intrinsic(name, tuple(map(visit, operands)), dtype)
             case Guard(condition, then, otherwise):
                 sides = (
                     map_in_context(side, rule, (*context, (condition, holds)))
@@ -123,6 +125,12 @@ def map_in_context(
         return part
 
     return visit(node)
+
+
+def under_guards(value: Expr, context: Context, otherwise: Expr) -> Expr:
+    for condition, holds in reversed(context):
+        value = simplify.guard(condition, *((value, otherwise) if holds else (otherwise, value)))
+    return value
 
 
 def walk(node: Expr) -> Iterator[Expr]:

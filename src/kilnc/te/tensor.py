@@ -144,11 +144,12 @@ def defined_as(
 
 def _hoisted(name: str, axes: tuple[Variable, ...], node: Reduce, context: rewrite.Context) -> Expr:
     """A load of a new tensor that holds `node` for each value of the axes that it depends on."""
-    term, outside = node.body, node.combiner.identity
-    for condition, holds in reversed(context):
-        tested = {atom for margin in condition.margins for atom in dims.atoms(margin)}
-        if tested.isdisjoint(node.axes):
-            term = simplify.guard(condition, *((term, outside) if holds else (outside, term)))
+    around = tuple(
+        (condition, holds)
+        for condition, holds in context
+        if all(dims.atoms(margin).isdisjoint(node.axes) for margin in condition.margins)
+    )
+    term = rewrite.under_guards(node.body, around, node.combiner.identity)
     free = {atom for atom in term.atoms if isinstance(atom, Variable)} - set(node.axes)
     outer = sorted(free, key=lambda axis: (axis not in axes, axis.number))
     own = _renamed(outer, ())

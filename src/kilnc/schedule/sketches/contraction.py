@@ -22,6 +22,7 @@ from kilnc.schedule.sketches.draft import Draft, SpecialCase, loop_of
 from kilnc.schedule.sketches.maps import WORTH_THREADS, sketch_map
 from kilnc.schedule.sketches.panels import lay_out_panels, nest_packer
 from kilnc.schedule.sketches.products import Product, match_product
+from kilnc.schedule.sketches.relayouts import sketch_relayout
 from kilnc.schedule.sketches.tiles import Problem, RegisterTile
 from kilnc.schedule.sketches.units import Unit, are_contiguous, merge_reduce_loops
 from kilnc.target import WORD
@@ -247,5 +248,5 @@ def _unroll_terms(form: Product, summed: list[Loop], tile: RegisterTile) -> None
 
 
 def sketch_unit(draft: Draft, unit: Unit) -> None:
-    if not sketch_contraction(draft, unit):
+    if not (sketch_contraction(draft, unit) or sketch_relayout(draft, unit)):
         sketch_map(draft, unit)

@@ -6,6 +6,7 @@ import math
 
 from kilnc import dims, te
 from kilnc.dims import Dim, Variable
+from kilnc.schedule import steps
 from kilnc.schedule.nest import Loop, Stage
 from kilnc.schedule.sketches import tiles
 from kilnc.schedule.sketches.draft import Draft, loop_of
@@ -16,7 +17,6 @@ from kilnc.schedule.sketches.units import (
     index_uses,
     merge_reduce_loops,
 )
-from kilnc.target import WORD
 
 # In scalar operations. Handing work to the pool costs about as much as the first.
 WORTH_THREADS = 1 << 15
@@ -24,6 +24,7 @@ _TASK_WORK = 1 << 12
 _GATHER_COST = 4
 _SWEPT_ROWS = 8  # Streams that the hardware's prefetcher follows with ease.
 _PAGE = 4096
+_LARGEST_CACHED = 12 << 20  # Bytes of a result. Its inputs need room too.
 
 
 def sketch_map(draft: Draft, unit: Unit) -> None:
@@ -32,8 +33,7 @@ def sketch_map(draft: Draft, unit: Unit) -> None:
     loops = in_storage_order(draft, stage, unit.own_loops())
     draft.reorder(stage, loops)
     if unit.is_root and draft.nest.is_output(stage):
-        loops = _merge_contiguous(draft, unit, loops)
-    parts = [loops.pop()] if sums is None and _ends_in_words(stage, loops) else []
+        loops = merge_contiguous(draft, unit, loops)
     offsets = unit.offsets(draft.nest)
     extents = {loop: unit.extent(draft, loop.axis) for loop in loops}
     work = (
@@ -47,36 +47,31 @@ def sketch_map(draft: Draft, unit: Unit) -> None:
     if summed and loops and not across and _is_worth_sweeping(draft, unit, loops[-1], summed[-1]):
         _sweep(draft, unit, loops, summed)
         return
-    inner: list[Loop] = []
+    lanes = None
     if loops and not across:
-        row = None if sums else _transposed_row(draft, unit, loops, offsets)
-        width = draft.target.lanes if row else _vector_width(draft, stage, sums, extents[loops[-1]])
-        for loop, size in ((row, width), (loops[-1], width)):
-            if loop is not None:
-                outer, within = draft.split(stage, loop, size, "tile")
-                loops[loops.index(loop)], extents[outer] = outer, math.ceil(extents[loop] / size)
-                inner.append(within)
-                work *= min(size, extents[loop])
+        width = _vector_width(draft, stage, sums, extent := extents[loops[-1]])
+        loops[-1], lanes = draft.split(stage, loops[-1], width, "tile")
+        extents[loops[-1]], work = math.ceil(extent / width), work * min(width, extent)
     tasks, serial = _tasks(draft, stage, loops, extents, work) if unit.is_root else ([], loops)
-    draft.reorder(stage, tasks + serial + inner[:-1] + parts + inner[-1:])
     draft.parallelize(stage, tasks)
-    for loop in inner[:-1] + parts:
-        draft.unroll(stage, loop)
-    if inner:
-        draft.vectorize(stage, inner[-1])
+    if lanes:
+        draft.vectorize(stage, lanes)
+        stream_if_large(draft, stage)
     if sums is not None:
         around = unit.outer + tasks + serial
         draft.compute_at(sums, around[-1] if around else stage.site)
-        _nest_reduction(draft, unit, sums, summed, inner[-1] if inner else None, across)
+        _nest_reduction(draft, unit, sums, summed, lanes, across)
 
 
-def _ends_in_words(stage: Stage, loops: list[Loop]) -> bool:
-    """Whether the innermost axis is just the narrow elements that share a lane."""
-    size = stage.tensor.dtype.bytes
-    return len(loops) > 1 and size < WORD and loops[-1].axis.extent * size == WORD
+def stream_if_large(draft: Draft, stage: Stage) -> None:
+    """A result that no cache would keep for its reader had better not be fetched to be written."""
+    size = dims.product(stage.tensor.shape) * stage.tensor.dtype.bytes
+    may_be_large = draft.nest.is_output(stage) and dims.limits(size)[1] >= _LARGEST_CACHED
+    if may_be_large and draft.decide(f"{stage.name}.stream", stage.site is None):
+        draft.do(steps.Stream(stage.name, _LARGEST_CACHED))
 
 
-def _merge_contiguous(draft: Draft, unit: Unit, loops: list[Loop]) -> list[Loop]:
+def merge_contiguous(draft: Draft, unit: Unit, loops: list[Loop]) -> list[Loop]:
     offsets = unit.offsets(draft.nest) + index_uses(unit.result)
     pinned = index_uses(unit.sums) if unit.sums else []
     runs: list[list[Loop]] = []
@@ -136,20 +131,6 @@ def _lanes_reduce(draft: Draft, unit: Unit, summed: Loop, offsets: list[Dim]) ->
         )
 
     return draft.choose(f"{unit.sums.name}.rfactor", (False, True), cost)
-
-
-def _transposed_row(draft: Draft, unit: Unit, loops: list[Loop], offsets: list[Dim]) -> Loop | None:
-    """An axis along which a load is contiguous that is strided along the innermost."""
-    lanes = draft.target.lanes
-    *others, column = loops
-    if unit.extent(draft, column.axis) < lanes:
-        return None
-    strided = [offset for offset in offsets if dims.stride(offset, column.axis) not in (0, 1)]
-    for loop in reversed(others):
-        contiguous = any(dims.stride(offset, loop.axis) == 1 for offset in strided)
-        if contiguous and unit.extent(draft, loop.axis) >= lanes:
-            return loop
-    return None
 
 
 def _vector_width(draft: Draft, stage: Stage, sums: Stage | None, extent: int) -> int:

@@ -19,6 +19,7 @@ from kilnc.schedule.steps.on_stages import (
     Prefetch,
     SplitReduction,
     StoreAs,
+    Stream,
 )
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "SplitReduction",
     "Step",
     "StoreAs",
+    "Stream",
     "Tensorize",
     "Unroll",
     "Vectorize",

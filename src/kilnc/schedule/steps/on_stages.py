@@ -74,11 +74,10 @@ class CacheRead(Step, verb="cache_read"):
         if not 0 <= self.occurrence < len(loads):
             raise ScheduleError(f"{self.stage!r} has {len(loads)} loads of {self.tensor!r}.")
         load = loads[self.occurrence]
-        if load in te.guarded_loads(stage.value):
-            raise ScheduleError(f"Cannot cache {load}: it is in range only under its condition.")
-        used = [axis for axis in stage.axes + stage.reduce_axes if axis in load.atoms]
+        copied = _with_its_guards(load, stage.value)
+        used = [axis for axis in stage.axes + stage.reduce_axes if axis in copied.atoms]
         axes = tuple(Variable(axis.name, axis.extent) for axis in used)
-        body = te.substitute(load, {old: new.dim for old, new in zip(used, axes, strict=True)})
+        body = te.substitute(copied, {old: new.dim for old, new in zip(used, axes, strict=True)})
         cache = te.Tensor(self.cache, tuple(axis.extent for axis in axes), load.dtype, axes, body)
         copy = Stage.of(cache)
         unused = (axis for axis in stage.axes + stage.reduce_axes if axis not in used)
@@ -89,6 +88,24 @@ class CacheRead(Step, verb="cache_read"):
             stage.value,
             lambda source, at: cached if (source, at) == (load.source, load.indices) else None,
         )
+
+
+def _with_its_guards(load: te.Load, value: te.Expr) -> te.Expr:
+    """`load` wherever `value` evaluates it, and zero elsewhere."""
+    if load not in te.guarded_loads(value):
+        return load
+    contexts: dict[te.Context, None] = {}
+
+    def note(node: te.Expr, context: te.Context) -> te.Expr:
+        if node is load:
+            contexts[context] = None
+        return node
+
+    te.map_in_context(value, note)
+    copied: te.Expr = te.const(0, load.dtype)
+    for context in contexts:
+        copied = te.under_guards(load, context, copied)
+    return copied
 
 
 def _check_untouched(nest: Nest, stage: Stage, verb: str) -> None:
@@ -201,6 +218,24 @@ class StoreAs(Step, verb="store_as"):
             nest.layouts[self.tensor] = Layout.dense(layout.extents, tag)
         else:
             nest.stage(self.tensor).tag = tag
+
+
+@dataclass(frozen=True)
+class Stream(Step, verb="stream"):
+    """An output of `least_bytes` or more is written past the caches, so it need not be read first."""
+
+    stage: str
+    least_bytes: int = 0
+
+    def apply(self, nest: Nest) -> None:
+        stage = nest.stage(self.stage)
+        if not nest.is_output(stage) or stage.reduction:
+            raise ScheduleError(
+                f"Cannot stream {self.stage!r}, which is read again. Stream an output, after "
+                "cache_write if it is a reduction."
+            )
+        size = dims.product(stage.tensor.shape) * stage.tensor.dtype.bytes
+        stage.streams = dims.at_least(size, min(self.least_bytes, 1 << 62))
 
 
 @dataclass(frozen=True)

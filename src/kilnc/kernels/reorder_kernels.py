@@ -1,0 +1,178 @@
+"""The kernels behind `Reorder`. Problems that come to the same form share one.
+
+A size of `None` is given at run time. Each function's kernel takes its arguments in the order named.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+
+from kilnc import dims, dtypes, te
+from kilnc.dims import Dim, Shape
+from kilnc.kernels.compiler import compiling, make_kernel
+from kilnc.layout import Conversion, Layout, Tag, compensation, pack_halves, reorder, unpack_halves
+from kilnc.layout.elements import Element
+from kilnc.schedule import define
+from kilnc.target import Target
+
+Dims = tuple[int, ...]
+Sizes = tuple[int | None, ...]
+Strides = tuple[int, ...] | None
+
+_MOST_KEPT = 256
+
+
+class _Linked:
+    """A kernel whose open sizes are `n0`, `n1` and so on, after the axes of one shape."""
+
+    def __init__(
+        self, tensors: Sequence[te.Tensor], layouts: Mapping[te.Tensor, Layout], target: Target
+    ) -> None:
+        with compiling():
+            self.kernel = make_kernel(define(tensors, layouts), target)
+            self.launcher = self.kernel.link()
+        self.axes = [int(size.name[1:]) for size in self.kernel.definition.sizes]
+        self.pack = struct.Struct(f"{len(tensors)}P{len(self.axes)}q").pack
+
+
+@dataclass(frozen=True)
+class Step:
+    """A kernel for tensors in which each of `runs` of the caller's axes is one axis."""
+
+    linked: _Linked
+    runs: Sequence[range]
+    _scratch: dict[tuple[int, ...], int] = field(default_factory=dict)  # For the last sizes.
+
+    def __call__(self, addresses: Sequence[int], shape: Dims, threads: int) -> None:
+        linked = self.linked
+        sizes = [math.prod(shape[at] for at in self.runs[axis]) for axis in linked.axes]
+        if (scratch := self._scratch.get(key := (threads, *sizes))) is None:
+            named = {f"n{axis}": size for axis, size in zip(linked.axes, sizes, strict=True)}
+            self._scratch.clear()
+            scratch = self._scratch[key] = dims.evaluate(
+                linked.kernel.needs.scratch_bytes(threads), named
+            )
+        linked.launcher.launch(linked.pack(*addresses, *sizes), scratch, threads)
+
+    def show(self, level: str) -> str:
+        with compiling():
+            return self.linked.kernel.show(level)
+
+
+def _runs(starts: list[int], rank: int) -> list[range]:
+    return list(map(range, starts, [*starts[1:], rank]))
+
+
+def _merged(shape: Sequence[Dim | None], runs: Sequence[range]) -> Sizes:
+    parts = ([shape[axis] for axis in run] for run in runs)
+    products = (
+        None if None in part else dims.product(size or 0 for size in part) for part in parts
+    )
+    return tuple(size if isinstance(size, int) else None for size in products)
+
+
+def _symbolic(shape: Sizes) -> Shape:
+    return tuple(te.size_var(f"n{at}") if size is None else size for at, size in enumerate(shape))
+
+
+@dataclass(frozen=True)
+class Move:
+    """A reorder, apart from its compensation and the packing of half bytes."""
+
+    shape: Sizes
+    tags: tuple[Tag, Tag]  # The source's first.
+    strides: tuple[Strides, Strides]  # In place of a tag.
+    conversion: Conversion
+
+    def joins_previous(self, axis: int) -> bool:
+        """Whether nothing tells the two axes apart."""
+        if axis == 0 or any(self.strides):
+            return False
+        neighbours = all(
+            tag.order.index(axis) == tag.order.index(axis - 1) + 1 for tag in self.tags
+        )
+        blocked = any(at in (axis - 1, axis) for tag in self.tags for at, _ in tag.blocks)
+        alike = all(each[axis - 1] == each[axis] <= 1 for _, each in self.conversion.groups)
+        return neighbours and alike and not blocked
+
+
+def move_step(move: Move, target: Target) -> Step:
+    """The source, the conversion's parameters, the destination if it is summed, the destination."""
+    rank, conversion = len(move.shape), move.conversion
+    starts = [axis for axis in range(rank) if not move.joins_previous(axis)]
+    first, second = (
+        Tag(
+            tuple(starts.index(axis) for axis in tag.order if axis in starts),
+            tuple((starts.index(axis), size) for axis, size in tag.blocks),
+        )
+        for tag in move.tags
+    )
+    groups = tuple((name, tuple(each[at] for at in starts)) for name, each in conversion.groups)
+    if conversion.is_copy:
+        bits = Element(dtypes.as_dtype(f"uint{conversion.source.carrier.bits}"))
+        conversion = Conversion(bits, bits)
+    runs, conversion = _runs(starts, rank), replace(conversion, groups=groups)
+    simplest = Move(_merged(move.shape, runs), (first, second), move.strides, conversion)
+    return Step(_mover(simplest, target), runs)
+
+
+@lru_cache(maxsize=_MOST_KEPT)
+def _mover(move: Move, target: Target) -> _Linked:
+    shape, conversion = _symbolic(move.shape), move.conversion
+    (source_tag, tag), (source_strides, strides) = move.tags, move.strides
+    source = te.placeholder(shape, conversion.source.carrier, "src")
+    parameters, old = conversion.parameters(shape), None
+    if conversion.sum:
+        old = te.placeholder(tag.physical_shape(shape), conversion.destination.carrier, "old")
+    result = reorder(source, tag=tag, convert=conversion.converter(parameters, old))
+    written = [result] if old is None else [old, result]
+    layouts = {tensor: Layout.strided(shape, strides) for tensor in written if strides}
+    layouts[source] = (
+        Layout.strided(shape, source_strides) if source_strides else Layout.dense(shape, source_tag)
+    )
+    return _Linked([source, *parameters.values(), *written], layouts, target)
+
+
+class Table:
+    """Called as a step, with the weights and the table. `kept` marks the axes that are not summed."""
+
+    def __init__(
+        self, shape: Sizes, tag: Tag, kept: Sequence[int], factor: int, target: Target
+    ) -> None:
+        self.tag, self.summed = tag, [int(not kept[axis]) for axis in tag.axes]
+        marks = self.summed
+        runs = _runs(
+            [at for at, mark in enumerate(marks) if marks[at - 1 : at] != [mark]], len(marks)
+        )
+        physical = _merged(tag.physical_shape(_symbolic(shape)), runs)
+        self.step = Step(
+            _summer(physical, tuple(marks[run[0]] for run in runs), factor, target), runs
+        )
+
+    def __call__(self, addresses: Sequence[int], shape: Dims, threads: int) -> None:
+        self.step(addresses, self._physical(shape), threads)
+
+    def bytes(self, shape: Dims) -> int:
+        sizes = zip(self._physical(shape), self.summed, strict=True)
+        return dtypes.int32.bytes * math.prod(size for size, is_summed in sizes if not is_summed)
+
+    def _physical(self, shape: Dims) -> Dims:
+        return tuple(map(dims.typical, self.tag.physical_shape(shape)))
+
+
+@lru_cache(maxsize=_MOST_KEPT)
+def _summer(shape: Sizes, summed: tuple[int, ...], factor: int, target: Target) -> _Linked:
+    image = te.placeholder(_symbolic(shape), dtypes.int8, "weights")
+    return _Linked([image, compensation(image, summed, factor)], {}, target)
+
+
+@lru_cache(maxsize=_MOST_KEPT)
+def halves_step(packs: bool, target: Target) -> Step:
+    """What is read and what is written. Its one size is the number of packed bytes."""
+    source = te.placeholder(_symbolic((None, 2) if packs else (None,)), dtypes.uint8, "src")
+    result = (pack_halves if packs else unpack_halves)(source)
+    return Step(_Linked([source, result], {}, target), [range(1)])

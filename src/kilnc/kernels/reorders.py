@@ -1,0 +1,236 @@
+"""`kilnc.Reorder`: a copy of a tensor in another layout and type, as oneDNN defines it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from kilnc.dtypes import Array
+from kilnc.errors import InputError, UnsupportedError
+from kilnc.kernels import reorder_arguments as arguments
+from kilnc.kernels.building import kernel_target
+from kilnc.kernels.reorder_arguments import Side
+from kilnc.kernels.reorder_kernels import Dims, Move, Step, Table, halves_step, move_step
+from kilnc.layout import FACTORS, Conversion, Groups, parse_oflag
+from kilnc.runtime.arguments import address_of
+from kilnc.runtime.pool import thread_count
+
+_MOST_PLANS = 256
+
+
+@dataclass(frozen=True)
+class _Plan:
+    """What follows from the sizes."""
+
+    src_bytes: int
+    data_bytes: int
+    offsets: list[int]  # Of each table, and then of the end.
+    counts: dict[str, int]  # Of each kind of scale and zero point.
+
+
+class Reorder:
+    """Copies a tensor into another layout and type. Any number of threads may call it at once.
+
+    Args:
+        dims: The logical shape. A size of `None` is given at each call.
+        stag, dtag: oneDNN's format tags, such as `"acdb"`, `"nChw16c"` or `"aBx16b"`.
+        sdt, ddt: oneDNN's names for types, such as `"bf16"` or `"s8"`.
+        src_scale_mask, dst_scale_mask: Bit d says that the scales vary along dimension d.
+        sum: The factor on what `out` held.
+        oflag: Compensation tables to append, such as `"s8s8_comp:1+zp_comp:1"`.
+        scale_adjust: A last factor on each element.
+        src_strides, dst_strides: In elements, in place of that side's tag.
+        src_zero_point_mask, dst_zero_point_mask: As for scales.
+        src_scale_groups, src_zero_point_groups: Tiles of the last two dimensions that share a value.
+    """
+
+    def __init__(
+        self,
+        dims: Sequence[int | None],
+        stag: str = "abx",
+        dtag: str = "abx",
+        sdt: str = "f32",
+        ddt: str = "f32",
+        src_scale_mask: int | None = None,
+        dst_scale_mask: int | None = None,
+        sum: float | None = None,
+        oflag: str | None = None,
+        scale_adjust: float = 1.0,
+        threads: int | None = None,
+        *,
+        src_strides: Sequence[int] | None = None,
+        dst_strides: Sequence[int] | None = None,
+        src_zero_point_mask: int | None = None,
+        dst_zero_point_mask: int | None = None,
+        src_scale_groups: Sequence[int] | None = None,
+        src_zero_point_groups: Sequence[int] | None = None,
+        target: str = "host",
+    ) -> None:
+        self.dims = arguments.checked_dims(dims)
+        rank = len(self.dims)
+        self._source = Side.of("src", stag, sdt, src_strides, rank)
+        self._destination = Side.of("dst", dtag, ddt, dst_strides, rank)
+        self._target = kernel_target(target, threads)
+        self._sum = arguments.checked_factor("sum", 0.0 if sum is None else sum)
+        self._adjust = arguments.checked_factor("scale_adjust", scale_adjust)
+        masks = {
+            "src_zero_point": (src_zero_point_mask, src_zero_point_groups),
+            "src_scales": (src_scale_mask, src_scale_groups),
+            "dst_scales": (dst_scale_mask, None),
+            "dst_zero_point": (dst_zero_point_mask, None),
+        }
+        self._groups: dict[str, Groups] = {
+            name: arguments.checked_groups(name, mask, tile, rank)
+            for name, (mask, tile) in masks.items()
+            if mask is not None or tile is not None
+        }
+        self._check_zero_points(self._groups)
+        flags = parse_oflag(arguments.checked_text("oflag", oflag or ""))
+        self._tables = [self._table(name, mask) for name, mask in flags]
+        self._plans: dict[Dims, _Plan] = {}
+        self._steps: dict[tuple[str, ...], Step] = {}
+        if None not in self.dims:
+            self.sizes()
+
+    def __repr__(self) -> str:
+        return f"<reorder of {self.dims} from {self._source} to {self._destination}>"
+
+    @property
+    def threads(self) -> int:
+        return self._target.threads
+
+    @property
+    def src_bytes(self) -> int:
+        return self.sizes()[0]
+
+    @property
+    def dst_bytes(self) -> int:
+        """With the compensation tables."""
+        return self.sizes()[1]
+
+    def sizes(self, dims: Sequence[int] | None = None) -> tuple[int, int]:
+        """The bytes of the source and of the destination, given any sizes that were left open."""
+        plan = self._plan(arguments.bound_dims(self.dims, dims))
+        return plan.src_bytes, plan.offsets[-1]
+
+    def compile(self) -> None:
+        """Do now what the first call would."""
+        self._step(tuple(self._groups))
+
+    def show(self, level: str = "loops") -> str:
+        """The kernel that moves the elements, as `BuiltKernel.show` gives it."""
+        return self._step(tuple(self._groups)).show(level)
+
+    def __call__(
+        self,
+        src: Any,
+        out: Any = None,
+        src_scales: Any = None,
+        dst_scales: Any = None,
+        src_zero_point: Any = 0,
+        dst_zero_point: Any = 0,
+        dims: Sequence[int] | None = None,
+        threads: int | None = None,
+    ) -> Any:
+        """Gives `out`, or a new flat array of bytes. Nothing is written if anything is wrong."""
+        shape = arguments.bound_dims(self.dims, dims)
+        plan, count = self._plan(shape), self.threads if threads is None else thread_count(threads)
+        parameters = arguments.checked_parameters(
+            plan.counts,
+            src_zero_point=src_zero_point,
+            src_scales=src_scales,
+            dst_scales=dst_scales,
+            dst_zero_point=dst_zero_point,
+        )
+        step = self._step(tuple(parameters))
+        inputs = {"src": self._source.buffer(src, shape, plan.src_bytes), **parameters}
+        if out is None and self._sum:
+            raise InputError("A reorder with a sum needs out, which holds what is added.")
+        if out is None:
+            result = arguments.new_buffer(plan.offsets[-1], bool(self._destination.strides))
+        else:
+            result = self._destination.buffer(out, shape, plan.offsets[-1])
+            for name, other in inputs.items():
+                if np.may_share_memory(result, other):
+                    raise InputError(f"out shares memory with {name}. Give it an array of its own.")
+        if result.size:
+            self._move(step, list(inputs.values()), result, shape, count)
+            start = address_of(result)
+            for table, offset in zip(self._tables, plan.offsets, strict=False):
+                table([start, start + offset], shape, count)
+                result[plan.data_bytes : plan.offsets[0]] = 0
+        return result if out is None else out
+
+    def _move(
+        self, step: Step, inputs: list[Array], result: Array, shape: Dims, threads: int
+    ) -> None:
+        """Half bytes are unpacked first, and packed afterwards."""
+
+        def unpacked(packed: Array, is_needed: bool = True) -> Array:
+            codes = arguments.new_buffer(2 * packed.size)
+            if is_needed:
+                unpack = halves_step(False, self._target)
+                unpack([address_of(packed), address_of(codes)], packed.shape, threads)
+            return codes
+
+        written, destination = result, self._destination
+        if self._source.is_packed:
+            inputs[0] = unpacked(inputs[0])
+        if destination.is_packed:
+            written = unpacked(result, bool(self._sum or destination.strides))
+            if not destination.strides:
+                written[destination.elements(shape) :] = 0
+        step(list(map(address_of, [*inputs, *[written] * (2 if self._sum else 1)])), shape, threads)
+        if destination.is_packed:
+            pack = halves_step(True, self._target)
+            pack([address_of(written), address_of(result)], result.shape, threads)
+
+    def _step(self, names: tuple[str, ...]) -> Step:
+        """`names` are the parameters that the call has: a zero point of 0 is none."""
+        if names not in self._steps:
+            self._check_zero_points(names)
+            source, destination, common = self._source, self._destination, (0,) * len(self.dims)
+            groups = tuple((name, self._groups.get(name, common)) for name in names)
+            conversion = Conversion(
+                source.element, destination.element, groups, self._sum, self._adjust
+            )
+            tags, strides = (source.tag, destination.tag), (source.strides, destination.strides)
+            self._steps[names] = move_step(Move(self.dims, tags, strides, conversion), self._target)
+        return self._steps[names]
+
+    def _check_zero_points(self, names: Collection[str]) -> None:
+        for side in (self._source, self._destination):
+            if f"{side.name}_zero_point" in names and side.element.dtype.is_float:
+                raise InputError(
+                    f"A zero point needs an integer type, and {side.name} is {side.type}."
+                )
+        if self._sum and "dst_zero_point" in names:
+            raise InputError("A reorder cannot have both a sum and a dst_zero_point.")
+
+    def _table(self, name: str, mask: int) -> Table:
+        destination = self._destination
+        if destination.type != "s8" or destination.strides:
+            raise UnsupportedError(
+                f"{name} needs a destination of s8 with a tag, not {destination}."
+            )
+        kept = arguments.checked_groups(name, mask, None, len(self.dims))
+        return Table(self.dims, destination.tag, kept, FACTORS[name], self._target)
+
+    def _plan(self, shape: Dims) -> _Plan:
+        if (plan := self._plans.get(shape)) is None:
+            self._destination.check_no_overlap(shape)
+            offsets = [data := self._destination.bytes(shape)]
+            if self._tables and data:
+                lengths = (table.bytes(shape) for table in self._tables)
+                offsets = list(itertools.accumulate(lengths, initial=data + -data % 4))
+            counts = {
+                name: arguments.count_of(name, each, shape) for name, each in self._groups.items()
+            }
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[shape] = _Plan(self._source.bytes(shape), data, offsets, counts)
+        return plan

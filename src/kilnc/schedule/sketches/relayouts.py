@@ -1,0 +1,237 @@
+"""Maps that read in one order and write in another: transposes and reorders.
+
+The work goes in blocks that fit the nearest cache, and are long runs of memory on both sides. Lanes
+run along the result. A source that runs another way is first turned, square by square in registers,
+into a buffer.
+
+    parallel for block:
+      for square:  unrolled for row:  vector for column:  turned[row, column] = source[column, row]
+      for the rest:  unrolled for part:  vector for column:  result[..., column, part] = ...
+
+The parts are a last axis of two to four elements, which are interleaved as they are stored.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+
+from kilnc import dims, te
+from kilnc.dims import Dim, Variable
+from kilnc.loops.ir import MOST_INTERLEAVED
+from kilnc.schedule import steps
+from kilnc.schedule.nest import Loop, Stage
+from kilnc.schedule.sketches.draft import Draft, loop_of
+from kilnc.schedule.sketches.maps import WORTH_THREADS, merge_contiguous, stream_if_large
+from kilnc.schedule.sketches.units import Unit, are_contiguous, in_storage_order, index_uses
+
+_FEWEST_LANES = 4  # For which a vector beats a gather.
+_LONGEST_PROBE = 64
+
+Block = dict[Loop, int]  # How much of each loop one has.
+
+
+@dataclass
+class _Access:
+    """How one tensor's memory is walked. With blocked layouts that changes along an axis."""
+
+    draft: Draft
+    offset: Dim
+    element_bytes: int
+    _distances: dict[tuple[Variable, int], int] = field(default_factory=dict)
+
+    @staticmethod
+    def of(draft: Draft, source: te.Source, indices: dims.Shape) -> _Access:
+        return _Access(draft, draft.nest.layout(source).offset(indices), source.dtype.bytes)
+
+    def distance(self, loop: Loop, steps: int) -> int:
+        """In bytes, from the first element to the one so many steps along."""
+        if (loop.axis, steps) not in self._distances:
+            start = {atom: 0 for atom in dims.atoms(self.offset) if isinstance(atom, Variable)}
+            here, there = (
+                dims.substitute(self.offset, start | {loop.axis: at}) for at in (0, steps)
+            )
+            squared = 0 if here == there else self.draft.estimate((there - here) * (there - here))
+            self._distances[loop.axis, steps] = math.isqrt(squared) * self.element_bytes
+        return self._distances[loop.axis, steps]
+
+    def even_run(self, loop: Loop) -> tuple[int, int]:
+        """How many lanes can be loaded at once along `loop`, and their stride. None may be."""
+        count = self.draft.target.lanes
+        while count >= 2:
+            tile, lane = (
+                Variable("tile", dims.ceil_div(loop.axis.extent, count)),
+                Variable("lane", count),
+            )
+            stride = dims.stride(self.offset, loop.axis)
+            if stride is None:
+                tiled = dims.substitute(self.offset, {loop.axis: tile.dim * count + lane.dim})
+                stride = dims.stride(tiled, lane)
+            if stride is not None:
+                is_near = dims.is_within(stride, MOST_INTERLEAVED + 1)
+                return (count, dims.typical(stride)) if is_near else (0, 0)
+            count //= 2
+        return 0, 0
+
+    def is_in_order(self, loops: list[Loop]) -> bool:
+        distances = [
+            distance
+            for loop in reversed(loops)
+            for shift in range(
+                min(self.draft.estimate(loop.axis.extent) - 1, _LONGEST_PROBE).bit_length()
+            )
+            if (distance := self.distance(loop, 1 << shift))
+        ]
+        return distances == sorted(distances)
+
+
+def sketch_relayout(draft: Draft, unit: Unit) -> bool:
+    """False, and nothing is done, unless the unit is such a map, or ends in parts."""
+    stage = unit.result
+    loops = in_storage_order(draft, stage, unit.own_loops())
+    if unit.sums or not unit.is_root or not loops or not _is_relayout(draft, stage, loops):
+        return False
+    draft.reorder(stage, loops)
+    if draft.nest.is_output(stage):
+        loops = merge_contiguous(draft, unit, loops)
+    sources = _sources(draft, stage)
+    result = _Access.of(draft, stage.tensor, stage.indices)
+    leader = next((one for one in sources.values() if not one.is_in_order(loops)), result)
+    parts = loops[-1:] if _ends_in_parts(loops) else []
+    column = loops[-1 - len(parts)]
+    block = _block(draft, stage, dict.fromkeys(loops, 1), [*parts, column], [result, leader])
+
+    width, turned = draft.target.lanes, []
+    for load, access in sources.items():
+        count, _ = access.even_run(column)
+        if count >= _FEWEST_LANES:
+            width = min(width, count)
+        elif rows := _rows(access, block, column):
+            turned.append((_copy(draft, stage, load), rows, access))
+    outer = [loop for loop in loops if block[loop] != loop.axis.extent]
+    outer.sort(key=lambda loop: -leader.distance(loop, block[loop]))
+    if draft.decide(f"{stage.name}.result_order", False):
+        outer.sort(key=loops.index)
+    tasks = [
+        loop if block[loop] == 1 else draft.split(stage, loop, block[loop], "block")[0]
+        for loop in outer
+    ]
+    inner = [loop_of(stage, loop.axis) for loop in loops if block[loop] > 1 and loop not in parts]
+    inner[-1], lanes = draft.split(stage, inner[-1], width, "tile")
+    draft.reorder(stage, [*tasks, *inner, *parts, lanes])
+    if (
+        draft.definition.sizes
+        or draft.volume(stage.axes) * (1 + te.cost(stage.value)) >= WORTH_THREADS
+    ):
+        draft.parallelize(stage, tasks)
+    for loop in parts:
+        draft.unroll(stage, loop)
+    draft.vectorize(stage, lanes)
+    stream_if_large(draft, stage)
+    for copy, rows, access in turned:
+        _turn(draft, stage, copy, rows, column, access.even_run(rows[-1])[0])
+        draft.compute_at(copy, tasks[-1] if tasks else None)
+    return True
+
+
+def _sources(draft: Draft, stage: Stage) -> dict[te.Load, _Access]:
+    """The loads whose places are known beforehand, the largest first."""
+    loads = (
+        []
+        if any(isinstance(atom, te.Lookup) for atom in stage.value.atoms)
+        else list(stage.value.loads)
+    )
+    loads.sort(key=lambda load: -draft.volume(axis for axis in stage.axes if axis in load.atoms))
+    return {load: _Access.of(draft, load.source, load.indices) for load in loads}
+
+
+def _is_relayout(draft: Draft, stage: Stage, loops: list[Loop]) -> bool:
+    def is_short_run(access: _Access) -> bool:
+        return _FEWEST_LANES <= access.even_run(loops[-1])[0] < draft.target.lanes
+
+    sources = list(_sources(draft, stage).values())
+    if _ends_in_parts(loops):
+        offsets = [access.offset for access in sources] + index_uses(stage)
+        if not are_contiguous(loops[-2].axis, loops[-1].axis, offsets):
+            return True
+    return any(not access.is_in_order(loops) or is_short_run(access) for access in sources)
+
+
+def _ends_in_parts(loops: list[Loop]) -> bool:
+    return len(loops) > 1 and loops[-1].axis.extent in range(2, MOST_INTERLEAVED + 1)
+
+
+def _block(
+    draft: Draft, stage: Stage, block: Block, vector: list[Loop], sides: list[_Access]
+) -> Block:
+    """Doubled again and again, along whichever side has the shorter runs of memory."""
+
+    def grow(loop: Loop, size: int) -> None:
+        extent = loop.axis.extent
+        block[loop] = extent if isinstance(extent, int) and 2 * extent <= 3 * size else size
+
+    for loop in vector:
+        grow(loop, draft.target.lanes)
+    widest = max(side.element_bytes for side in sides)
+    room = draft.choose(
+        f"{stage.name}.block",
+        (1 << 12, 1 << 13, 1 << 14, 1 << 15),
+        lambda size: abs(size - (1 << 14)),
+    )
+    while math.prod(block.values()) * widest * 3 // 2 <= room:
+        gaps = [
+            (distance, number)
+            for number, (loop, size) in enumerate(block.items())
+            for side in sides
+            if size != loop.axis.extent and (distance := side.distance(loop, size))
+        ]
+        if not gaps:
+            break
+        loop = list(block)[min(gaps)[1]]
+        grow(loop, 2 * block[loop])
+    return block
+
+
+def _rows(access: _Access, block: Block, column: Loop) -> list[Loop]:
+    """The loops along which the source runs, outermost first; none if that is too short to pay."""
+
+    def run_from(loop: Loop) -> list[Loop]:
+        rows = [loop]
+        while block[rows[0]] == rows[0].axis.extent:
+            further = (
+                x
+                for x in others
+                if x not in rows and are_contiguous(x.axis, rows[0].axis, [access.offset])
+            )
+            if (following := next(further, None)) is None:
+                break
+            rows.insert(0, following)
+        return rows
+
+    def lanes(rows: list[Loop]) -> tuple[int, int]:
+        count, stride = access.even_run(rows[-1])
+        return min(count, math.prod(block[loop] for loop in rows)) * bool(stride), -stride
+
+    others = [loop for loop, size in block.items() if loop is not column and size > 1]
+    best = max(map(run_from, others), key=lanes, default=[])
+    return best if best and lanes(best)[0] >= _FEWEST_LANES else []
+
+
+def _copy(draft: Draft, stage: Stage, load: te.Load) -> Stage:
+    name = draft.fresh_name(f"{load.source.name}.turned")
+    occurrence = [other is load for other in stage.loads(load.source)].index(True)
+    draft.do(steps.CacheRead(stage.name, load.source.name, name, occurrence))
+    return draft.nest.stage(name)
+
+
+def _turn(
+    draft: Draft, stage: Stage, copy: Stage, rows: list[Loop], column: Loop, height: int
+) -> None:
+    """The copy's axes have the names of the stage's."""
+    row = draft.fuse(copy, [copy.loop(loop.axis.name) for loop in rows])
+    columns, lanes = draft.split(copy, copy.loop(column.axis.name), draft.target.lanes, "tile")
+    squares, row = draft.split(copy, row, height, "tile")
+    square = [columns, squares, row, lanes]
+    draft.reorder(copy, [*(loop for loop in copy.loops if loop not in square), *square])
+    draft.unroll(copy, row)
+    draft.vectorize(copy, lanes)
