@@ -24,7 +24,10 @@ class Argument(ctypes.Structure):
 
 class OneDNN:
     def __init__(self, path: str) -> None:
-        self.library = library = ctypes.CDLL(path)
+        try:
+            self.library = library = ctypes.CDLL(path)
+        except OSError as error:
+            raise SystemExit(f"{error}\nPut oneDNN's folder in LD_LIBRARY_PATH.") from None
         library.dnnl_version.restype = ctypes.POINTER(ctypes.c_int)
         library.dnnl_fmt_tag2str.restype = ctypes.c_char_p
         library.dnnl_memory_desc_get_size.restype = c_size_t
@@ -61,7 +64,9 @@ class OneDNN:
                 return candidate
         raise RuntimeError("This version of oneDNN lays out its descriptions otherwise.")
 
-    def reorder(self, problem: Problem, src: np.ndarray, out: np.ndarray, scales: np.ndarray | None):
+    def reorder(
+        self, problem: Problem, src: np.ndarray, out: np.ndarray, scales: np.ndarray | None
+    ):
         """A function that runs it. Of the attributes it knows source scales and `s8s8_comp`."""
         source = self.describe(problem.dims, problem.sdt, problem.stag)
         destination = self.describe(problem.dims, problem.ddt, problem.dtag)

@@ -1,12 +1,12 @@
 """Race kilnc's reorders against oneDNN's, and against a plain copy of as many bytes.
 
-Problems are spelled as for `kilnc reorder`. oneDNN is conda-forge's `onednn` or Debian's `libdnnl3`.
+Problems are spelled as for `kilnc reorder`. It needs oneDNN 3, such as conda-forge's `onednn`, on
+the loader's path.
 """
 
 from __future__ import annotations
 
 import argparse
-import ctypes.util
 import os
 import statistics
 
@@ -66,14 +66,12 @@ def race_problem(test: Test, peer: OneDNN, arguments: argparse.Namespace) -> flo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--library", default=ctypes.util.find_library("dnnl"), help="libdnnl.so")
+    parser.add_argument("--library", default="libdnnl.so.3")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--target", default="host")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--symbolic", action="store_true", help="give the sizes at run time")
     arguments, problems = parser.parse_known_args()
-    if not arguments.library:
-        raise SystemExit("oneDNN is not installed here. Install it, or name it with --library.")
     os.environ["OMP_NUM_THREADS"] = str(arguments.threads)
     if arguments.target == "x86-64-v3":
         os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 
 from kilnc.benchdnn.attributes import Attribute
@@ -10,7 +9,8 @@ from kilnc.benchdnn.problems import Problem
 from kilnc.benchdnn.reference import TYPES, Inputs, convert, integer_limits, is_integer
 from kilnc.dtypes import Array
 
-_EXACT_INTEGERS = {"f64": 2**24, "f32": 2**24, "bf16": 2**24, "f16": 2048}
+_FLOAT_LIMITS = {"f64": 2**24, "f32": 2**24, "bf16": 2**24, "f16": 2048}
+_FLOAT_LIMITS |= {"f8_e5m2": 57344, "f8_e4m3": 448, "f4_e2m1": 6}
 
 
 def inputs_for(problem: Problem) -> Inputs:
@@ -30,8 +30,7 @@ def _entries(name: str) -> Array:
         low, high = integer_limits(name)
         low = -high if name == "s32" else low
     else:
-        high = _EXACT_INTEGERS.get(name) or int(ml_dtypes.finfo(TYPES[name]).max)
-        low = -high
+        low, high = -_FLOAT_LIMITS[name], _FLOAT_LIMITS[name]
     return convert(np.array([high, low, 0, 0.25, 0.5, 1, 1.5, 2, 16, 64], np.float32), name)
 
 

@@ -127,7 +127,7 @@ class _Driver:
 
 def parse_tests(arguments: Iterable[str]) -> list[Test]:
     """All of them, so that a mistake anywhere shows before any runs."""
-    parser, tests = _Parser(), []
+    parser, tests = _Parser(), list[Test]()
     for token in read_tokens(arguments):
         try:
             if token.text.startswith("-"):

@@ -1,9 +1,10 @@
-"""The reorder in plain NumPy, element by element. It shares only the tags' names with the kernels."""
+"""The reorder in plain NumPy. It shares nothing with the kernels but the parsing of tags."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -35,7 +36,7 @@ def is_integer(name: str) -> bool:
 
 
 def integer_limits(name: str) -> tuple[int, int]:
-    limits = ml_dtypes.iinfo(TYPES[name])
+    limits = ml_dtypes.iinfo(TYPES[name])  # type: ignore[no-untyped-call]
     return int(limits.min), min(int(limits.max), _LARGEST_S32)
 
 
@@ -115,7 +116,8 @@ class Memory:
             return 0
         size = self.bytes
         tables = np.count_nonzero(actual[size:] != expected[size:])
-        ours, theirs = (buffer[:size].view(TYPES[self.dtype]) for buffer in (actual, expected))
+        dtype: np.dtype[Any] = np.dtype(TYPES[self.dtype])
+        ours, theirs = actual[:size].view(dtype), expected[:size].view(dtype)
         bits = f"u{ours.itemsize}"
         differs = ours.view(bits) != theirs.view(bits)
         if self.dtype not in _HALF_BYTES:

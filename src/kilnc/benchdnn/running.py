@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,20 +16,35 @@ from kilnc.benchdnn.reference import Inputs, Memory
 from kilnc.benchdnn.reports import IMPLEMENTATION, Report, Result, Timing
 from kilnc.dtypes import Array
 from kilnc.errors import KilnError, UnsupportedError
-from kilnc.kernels import Reorder
+from kilnc.kernels import Reorder, compile_reorders
 from kilnc.runtime.memory import aligned_bytes, available_bytes
 from kilnc.target import host_architecture, host_features
 
 _REFERENCE_BYTES = 40  # For each element: its offset, and a few copies in f32.
 _GARBAGE = 0x5A  # In the destination's padding beforehand, and in the source's gaps.
 _FEWEST_CALLS = 5
+_COMPILED_TOGETHER = 128  # Tests.
 
 
-def run_tests(tests: Iterable[Test]) -> Iterator[Report]:
+def run_tests(tests: Sequence[Test]) -> Iterator[Report]:
     for number, test in enumerate(tests):
+        if number % _COMPILED_TOGETHER == 0:
+            ahead = enumerate(tests[number : number + _COMPILED_TOGETHER], number)
+            compile_reorders([move for one in ahead if (move := _to_compile_ahead(*one))])
         start = time.perf_counter()
         result = _result(number, test)
         yield Report(number, test, result, time.perf_counter() - start)
+
+
+def _to_compile_ahead(number: int, test: Test) -> Reorder | None:
+    """A timed test reports how long its own took. Any error comes again when the test runs."""
+    settings = test.settings
+    if number < settings.start or settings.is_timed or settings.mode == "L" or _obstacle(test):
+        return None
+    try:
+        return _create(test.problem, settings)
+    except KilnError:
+        return None
 
 
 def _result(number: int, test: Test) -> Result:

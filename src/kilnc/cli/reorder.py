@@ -1,4 +1,4 @@
-"""`kilnc reorder`. Its options are benchdnn's, in which order matters, so Typer only passes them on."""
+"""`kilnc reorder`. The order of its options matters, so Typer only passes them on."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ def reorder(context: typer.Context, json: options.JsonOption = False) -> None:
     kilnc reorder --sdt=f32 --ddt=s8,u8 --stag=nchw --dtag=nhwc,nChw16c 2x19x5x5
 
     Problems: --sdt --ddt --stag --dtag --strides --oflag --runtime-dim-mask --attr-scales
-    --attr-zero-points --attr-post-ops --ctx-init --ctx-exe. Each is written --name=A,B and holds for
-    the sizes after it, until --reset.
+    --attr-zero-points --attr-post-ops --ctx-init --ctx-exe. Each is written --name=A,B and holds
+    for the sizes after it, until --reset.
 
     Running: --batch=FILE, --match=REGEX, --canonical, and --mode=C (check), P (also time), F (time
     quickly), R (run), I (build), L (list) or B (run twice and compare).

@@ -10,7 +10,7 @@ from kilnc.kernels.compiler import (
     runtime_code,
 )
 from kilnc.kernels.libraries import build_library, defop
-from kilnc.kernels.reorders import Reorder
+from kilnc.kernels.reorders import Reorder, compile_reorders
 
 __all__ = [
     "BuiltKernel",
@@ -19,6 +19,7 @@ __all__ = [
     "Reorder",
     "build",
     "build_library",
+    "compile_reorders",
     "compiling",
     "defop",
     "generate_code",

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral, Real
+from functools import cached_property
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from kilnc import dims
+from kilnc import dims, dtypes
 from kilnc.dtypes import Array
 from kilnc.errors import ExpressionError, InputError, UnsupportedError
 from kilnc.kernels.reorder_kernels import Dims, Sizes, Strides
@@ -22,7 +23,7 @@ _MOST_ELEMENTS = 1 << 56  # So that offsets in bytes cannot overflow.
 
 
 def _is_count(value: object, least: int = 0) -> bool:
-    return isinstance(value, Integral) and type(value) is not bool and int(value) >= least
+    return isinstance(value, int | np.integer) and type(value) is not bool and int(value) >= least
 
 
 def _listed(given: object) -> list[Any]:
@@ -41,7 +42,8 @@ def checked_dims(given: object) -> Sizes:
     sizes = _listed(given)
     if not 0 < len(sizes) <= MOST_AXES or not all(x is None or _is_count(x) for x in sizes):
         raise ExpressionError(
-            f"dims must be 1 to {MOST_AXES} sizes, each a whole number from 0 up or None, not {given!r}."
+            f"dims must be 1 to {MOST_AXES} sizes, each a whole number from 0 up or None, "
+            f"not {given!r}."
         )
     return tuple(None if size is None else int(size) for size in sizes)
 
@@ -99,11 +101,12 @@ def checked_parameters(counts: Mapping[str, int], **given: Any) -> dict[str, Arr
     """The scales and zero points that take part. `counts` has those that were given a mask."""
     found = {}
     for name, value in given.items():
-        is_scale, mask = name.endswith("scales"), f"{name.removesuffix('s')}_mask"
+        is_scale = name.endswith("scales")
         if name not in counts and (
             value is None or (type(value) is int and not value and not is_scale)
         ):
             continue
+        mask = f"{name.removesuffix('s')}_mask"
         if name not in counts and is_scale:
             raise InputError(f"{name} was given, but the reorder was made with no {mask}.")
         count = counts.get(name, 1)
@@ -121,7 +124,7 @@ def _numbers(name: str, given: Any, is_scale: bool) -> Array:
         array = untyped_view(given, name) if hasattr(given, "__dlpack__") else np.asarray(given)
         if array.dtype.kind in "biufV":
             with np.errstate(all="ignore"):
-                values = np.require(array, np.float32 if is_scale else np.int32, "CA")
+                values = np.require(array, np.float32 if is_scale else np.int32, ("C", "A"))
             if is_scale or values is array or (values == array).all():
                 return values
     except (TypeError, ValueError):
@@ -165,11 +168,11 @@ class Side:
             else f"{self.type} {self.tag}"
         )
 
-    @property
+    @cached_property
     def element(self) -> Element:
         return ELEMENTS[self.type]
 
-    @property
+    @cached_property
     def is_packed(self) -> bool:
         return self.element.dtype.bits < 8
 
@@ -184,6 +187,10 @@ class Side:
 
     def bytes(self, shape: Dims) -> int:
         return self._bytes_of(self.elements(shape))
+
+    def table_bytes(self, shape: Dims, kept: Groups) -> int:
+        sizes = zip(self.tag.axes, self.tag.physical_shape(shape), strict=True)
+        return dtypes.int32.bytes * dims.typical(dims.product(n for axis, n in sizes if kept[axis]))
 
     def _bytes_of(self, elements: int) -> int:
         return (elements * self.element.dtype.bits + 7) // 8
@@ -203,7 +210,9 @@ class Side:
         array = untyped_view(given, name)
         is_typed = not self.is_packed and array.dtype == dtype.numpy
         if not (
-            is_typed or array.dtype == np.uint8 or (self.type, array.dtype) == ("bf16", np.uint16)
+            is_typed
+            or array.dtype == np.uint8
+            or (self.type == "bf16" and array.dtype == np.uint16)
         ):
             typed = "two elements in each" if self.is_packed else f"or {dtype}"
             raise InputError(f"{name} must be raw uint8, {typed}, not {array.dtype}.")

@@ -1,21 +1,21 @@
 """The kernels behind `Reorder`. Problems that come to the same form share one.
 
-A size of `None` is given at run time. Each function's kernel takes its arguments in the order named.
+A size of `None` is given at run time. A step takes the addresses that its maker names.
 """
 
 from __future__ import annotations
 
-import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from kilnc import dims, dtypes, te
 from kilnc.dims import Dim, Shape
 from kilnc.kernels.compiler import compiling, make_kernel
 from kilnc.layout import Conversion, Layout, Tag, compensation, pack_halves, reorder, unpack_halves
 from kilnc.layout.elements import Element
+from kilnc.runtime.launcher import Launcher
 from kilnc.schedule import define
 from kilnc.target import Target
 
@@ -26,41 +26,45 @@ Strides = tuple[int, ...] | None
 _MOST_KEPT = 256
 
 
-class _Linked:
+class _Code:
     """A kernel whose open sizes are `n0`, `n1` and so on, after the axes of one shape."""
 
     def __init__(
         self, tensors: Sequence[te.Tensor], layouts: Mapping[te.Tensor, Layout], target: Target
     ) -> None:
+        self.kernel = make_kernel(define(tensors, layouts), target)
+        self.pack = struct.Struct(f"{len(tensors)}P{len(self.kernel.definition.sizes)}q").pack
+
+    @cached_property
+    def launcher(self) -> Launcher:
         with compiling():
-            self.kernel = make_kernel(define(tensors, layouts), target)
-            self.launcher = self.kernel.link()
-        self.axes = [int(size.name[1:]) for size in self.kernel.definition.sizes]
-        self.pack = struct.Struct(f"{len(tensors)}P{len(self.axes)}q").pack
+            return self.kernel.link()
 
 
 @dataclass(frozen=True)
 class Step:
-    """A kernel for tensors in which each of `runs` of the caller's axes is one axis."""
+    """A kernel, and how its shape follows from the caller's."""
 
-    linked: _Linked
-    runs: Sequence[range]
-    _scratch: dict[tuple[int, ...], int] = field(default_factory=dict)  # For the last sizes.
+    code: _Code
+    own_shape: Callable[[Dims], Sizes]
+    _last: dict[tuple[Dims, int], tuple[list[int], int]] = field(default_factory=dict)
 
     def __call__(self, addresses: Sequence[int], shape: Dims, threads: int) -> None:
-        linked = self.linked
-        sizes = [math.prod(shape[at] for at in self.runs[axis]) for axis in linked.axes]
-        if (scratch := self._scratch.get(key := (threads, *sizes))) is None:
-            named = {f"n{axis}": size for axis, size in zip(linked.axes, sizes, strict=True)}
-            self._scratch.clear()
-            scratch = self._scratch[key] = dims.evaluate(
-                linked.kernel.needs.scratch_bytes(threads), named
-            )
-        linked.launcher.launch(linked.pack(*addresses, *sizes), scratch, threads)
+        sizes, scratch = self._last.get((shape, threads)) or self._bind(shape, threads)
+        self.code.launcher.launch(self.code.pack(*addresses, *sizes), scratch, threads)
 
-    def show(self, level: str) -> str:
+    def _bind(self, shape: Dims, threads: int) -> tuple[list[int], int]:
+        """Its sizes, and the bytes of its scratch memory."""
+        kernel = self.code.kernel
+        sizes = {f"n{axis}": size or 0 for axis, size in enumerate(self.own_shape(shape))}
         with compiling():
-            return self.linked.kernel.show(level)
+            scratch = dims.evaluate(kernel.needs.scratch_bytes(threads), sizes)
+        self._last.clear()
+        bound = self._last[shape, threads] = (
+            [sizes[x.name] for x in kernel.definition.sizes],
+            scratch,
+        )
+        return bound
 
 
 def _runs(starts: list[int], rank: int) -> list[range]:
@@ -117,11 +121,11 @@ def move_step(move: Move, target: Target) -> Step:
         conversion = Conversion(bits, bits)
     runs, conversion = _runs(starts, rank), replace(conversion, groups=groups)
     simplest = Move(_merged(move.shape, runs), (first, second), move.strides, conversion)
-    return Step(_mover(simplest, target), runs)
+    return Step(_mover(simplest, target), lambda shape: _merged(shape, runs))
 
 
 @lru_cache(maxsize=_MOST_KEPT)
-def _mover(move: Move, target: Target) -> _Linked:
+def _mover(move: Move, target: Target) -> _Code:
     shape, conversion = _symbolic(move.shape), move.conversion
     (source_tag, tag), (source_strides, strides) = move.tags, move.strides
     source = te.placeholder(shape, conversion.source.carrier, "src")
@@ -134,40 +138,25 @@ def _mover(move: Move, target: Target) -> _Linked:
     layouts[source] = (
         Layout.strided(shape, source_strides) if source_strides else Layout.dense(shape, source_tag)
     )
-    return _Linked([source, *parameters.values(), *written], layouts, target)
+    return _Code([source, *parameters.values(), *written], layouts, target)
 
 
-class Table:
-    """Called as a step, with the weights and the table. `kept` marks the axes that are not summed."""
+def table_step(shape: Sizes, tag: Tag, kept: Sequence[int], factor: int, target: Target) -> Step:
+    """The weights and the table. `kept` marks the logical axes that are not summed."""
+    marks = [int(not kept[axis]) for axis in tag.axes]
+    runs = _runs([at for at, mark in enumerate(marks) if marks[at - 1 : at] != [mark]], len(marks))
 
-    def __init__(
-        self, shape: Sizes, tag: Tag, kept: Sequence[int], factor: int, target: Target
-    ) -> None:
-        self.tag, self.summed = tag, [int(not kept[axis]) for axis in tag.axes]
-        marks = self.summed
-        runs = _runs(
-            [at for at, mark in enumerate(marks) if marks[at - 1 : at] != [mark]], len(marks)
-        )
-        physical = _merged(tag.physical_shape(_symbolic(shape)), runs)
-        self.step = Step(
-            _summer(physical, tuple(marks[run[0]] for run in runs), factor, target), runs
-        )
+    def physical(logical: Shape) -> Sizes:
+        return _merged(tag.physical_shape(logical), runs)
 
-    def __call__(self, addresses: Sequence[int], shape: Dims, threads: int) -> None:
-        self.step(addresses, self._physical(shape), threads)
-
-    def bytes(self, shape: Dims) -> int:
-        sizes = zip(self._physical(shape), self.summed, strict=True)
-        return dtypes.int32.bytes * math.prod(size for size, is_summed in sizes if not is_summed)
-
-    def _physical(self, shape: Dims) -> Dims:
-        return tuple(map(dims.typical, self.tag.physical_shape(shape)))
+    summed = tuple(marks[run[0]] for run in runs)
+    return Step(_summer(physical(_symbolic(shape)), summed, factor, target), physical)
 
 
 @lru_cache(maxsize=_MOST_KEPT)
-def _summer(shape: Sizes, summed: tuple[int, ...], factor: int, target: Target) -> _Linked:
+def _summer(shape: Sizes, summed: tuple[int, ...], factor: int, target: Target) -> _Code:
     image = te.placeholder(_symbolic(shape), dtypes.int8, "weights")
-    return _Linked([image, compensation(image, summed, factor)], {}, target)
+    return _Code([image, compensation(image, summed, factor)], {}, target)
 
 
 @lru_cache(maxsize=_MOST_KEPT)
@@ -175,4 +164,4 @@ def halves_step(packs: bool, target: Target) -> Step:
     """What is read and what is written. Its one size is the number of packed bytes."""
     source = te.placeholder(_symbolic((None, 2) if packs else (None,)), dtypes.uint8, "src")
     result = (pack_halves if packs else unpack_halves)(source)
-    return Step(_Linked([source, result], {}, target), [range(1)])
+    return Step(_Code([source, result], {}, target), lambda shape: shape)

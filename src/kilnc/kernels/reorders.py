@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +13,9 @@ from kilnc.dtypes import Array
 from kilnc.errors import InputError, UnsupportedError
 from kilnc.kernels import reorder_arguments as arguments
 from kilnc.kernels.building import kernel_target
+from kilnc.kernels.compiler import compiling, generate_code
 from kilnc.kernels.reorder_arguments import Side
-from kilnc.kernels.reorder_kernels import Dims, Move, Step, Table, halves_step, move_step
+from kilnc.kernels.reorder_kernels import Dims, Move, Step, halves_step, move_step, table_step
 from kilnc.layout import FACTORS, Conversion, Groups, parse_oflag
 from kilnc.runtime.arguments import address_of
 from kilnc.runtime.pool import thread_count
@@ -32,6 +33,13 @@ class _Plan:
     counts: dict[str, int]  # Of each kind of scale and zero point.
 
 
+@dataclass(frozen=True)
+class _Steps:
+    move: Step
+    tables: list[Step]
+    halves: dict[str, Step]  # 4-bit elements are unpacked first, and packed afterwards.
+
+
 class Reorder:
     """Copies a tensor into another layout and type. Any number of threads may call it at once.
 
@@ -45,7 +53,7 @@ class Reorder:
         scale_adjust: A last factor on each element.
         src_strides, dst_strides: In elements, in place of that side's tag.
         src_zero_point_mask, dst_zero_point_mask: As for scales.
-        src_scale_groups, src_zero_point_groups: Tiles of the last two dimensions that share a value.
+        src_scale_groups, src_zero_point_groups: Tiles of the last two axes that share a value.
     """
 
     def __init__(
@@ -92,7 +100,7 @@ class Reorder:
         flags = parse_oflag(arguments.checked_text("oflag", oflag or ""))
         self._tables = [self._table(name, mask) for name, mask in flags]
         self._plans: dict[Dims, _Plan] = {}
-        self._steps: dict[tuple[str, ...], Step] = {}
+        self._made: dict[tuple[str, ...], _Steps] = {}
         if None not in self.dims:
             self.sizes()
 
@@ -119,11 +127,12 @@ class Reorder:
 
     def compile(self) -> None:
         """Do now what the first call would."""
-        self._step(tuple(self._groups))
+        compile_reorders([self])
 
     def show(self, level: str = "loops") -> str:
         """The kernel that moves the elements, as `BuiltKernel.show` gives it."""
-        return self._step(tuple(self._groups)).show(level)
+        with compiling():
+            return self._steps(tuple(self._groups)).move.code.kernel.show(level)
 
     def __call__(
         self,
@@ -146,7 +155,7 @@ class Reorder:
             dst_scales=dst_scales,
             dst_zero_point=dst_zero_point,
         )
-        step = self._step(tuple(parameters))
+        steps = self._steps(tuple(parameters))
         inputs = {"src": self._source.buffer(src, shape, plan.src_bytes), **parameters}
         if out is None and self._sum:
             raise InputError("A reorder with a sum needs out, which holds what is added.")
@@ -158,49 +167,55 @@ class Reorder:
                 if np.may_share_memory(result, other):
                     raise InputError(f"out shares memory with {name}. Give it an array of its own.")
         if result.size:
-            self._move(step, list(inputs.values()), result, shape, count)
-            start = address_of(result)
-            for table, offset in zip(self._tables, plan.offsets, strict=False):
-                table([start, start + offset], shape, count)
+            self._move(steps, list(inputs.values()), result, shape, count)
+            for table, offset in zip(steps.tables, plan.offsets, strict=False):
+                table([start := address_of(result), start + offset], shape, count)
+            if plan.data_bytes < plan.offsets[0]:
                 result[plan.data_bytes : plan.offsets[0]] = 0
         return result if out is None else out
 
     def _move(
-        self, step: Step, inputs: list[Array], result: Array, shape: Dims, threads: int
+        self, steps: _Steps, inputs: list[Array], result: Array, shape: Dims, threads: int
     ) -> None:
-        """Half bytes are unpacked first, and packed afterwards."""
-
-        def unpacked(packed: Array, is_needed: bool = True) -> Array:
+        def unpacked(packed: Array) -> Array:
             codes = arguments.new_buffer(2 * packed.size)
-            if is_needed:
-                unpack = halves_step(False, self._target)
-                unpack([address_of(packed), address_of(codes)], packed.shape, threads)
+            steps.halves["unpack"]([address_of(packed), address_of(codes)], packed.shape, threads)
             return codes
 
         written, destination = result, self._destination
         if self._source.is_packed:
             inputs[0] = unpacked(inputs[0])
         if destination.is_packed:
-            written = unpacked(result, bool(self._sum or destination.strides))
+            is_kept = self._sum or destination.strides
+            written = unpacked(result) if is_kept else arguments.new_buffer(2 * result.size)
             if not destination.strides:
                 written[destination.elements(shape) :] = 0
-        step(list(map(address_of, [*inputs, *[written] * (2 if self._sum else 1)])), shape, threads)
+        addresses = [*map(address_of, inputs), *[address_of(written)] * (2 if self._sum else 1)]
+        steps.move(addresses, shape, threads)
         if destination.is_packed:
-            pack = halves_step(True, self._target)
-            pack([address_of(written), address_of(result)], result.shape, threads)
+            steps.halves["pack"]([addresses[-1], address_of(result)], result.shape, threads)
 
-    def _step(self, names: tuple[str, ...]) -> Step:
+    def _steps(self, names: tuple[str, ...]) -> _Steps:
         """`names` are the parameters that the call has: a zero point of 0 is none."""
-        if names not in self._steps:
+        if names not in self._made:
             self._check_zero_points(names)
-            source, destination, common = self._source, self._destination, (0,) * len(self.dims)
-            groups = tuple((name, self._groups.get(name, common)) for name in names)
-            conversion = Conversion(
-                source.element, destination.element, groups, self._sum, self._adjust
-            )
-            tags, strides = (source.tag, destination.tag), (source.strides, destination.strides)
-            self._steps[names] = move_step(Move(self.dims, tags, strides, conversion), self._target)
-        return self._steps[names]
+            with compiling():
+                self._made[names] = self._make_steps(names)
+        return self._made[names]
+
+    def _make_steps(self, names: tuple[str, ...]) -> _Steps:
+        source, destination, target = self._source, self._destination, self._target
+        groups = tuple((name, self._groups.get(name, (0,) * len(self.dims))) for name in names)
+        conversion = Conversion(
+            source.element, destination.element, groups, self._sum, self._adjust
+        )
+        tags, strides = (source.tag, destination.tag), (source.strides, destination.strides)
+        halves = ("unpack", "pack") if source.is_packed or destination.is_packed else ()
+        return _Steps(
+            move_step(Move(self.dims, tags, strides, conversion), target),
+            [table_step(self.dims, destination.tag, *table, target) for table in self._tables],
+            {name: halves_step(name == "pack", target) for name in halves},
+        )
 
     def _check_zero_points(self, names: Collection[str]) -> None:
         for side in (self._source, self._destination):
@@ -211,21 +226,21 @@ class Reorder:
         if self._sum and "dst_zero_point" in names:
             raise InputError("A reorder cannot have both a sum and a dst_zero_point.")
 
-    def _table(self, name: str, mask: int) -> Table:
+    def _table(self, name: str, mask: int) -> tuple[Groups, int]:
+        """The axes that it keeps, and its factor."""
         destination = self._destination
         if destination.type != "s8" or destination.strides:
             raise UnsupportedError(
                 f"{name} needs a destination of s8 with a tag, not {destination}."
             )
-        kept = arguments.checked_groups(name, mask, None, len(self.dims))
-        return Table(self.dims, destination.tag, kept, FACTORS[name], self._target)
+        return arguments.checked_groups(name, mask, None, len(self.dims)), FACTORS[name]
 
     def _plan(self, shape: Dims) -> _Plan:
         if (plan := self._plans.get(shape)) is None:
             self._destination.check_no_overlap(shape)
             offsets = [data := self._destination.bytes(shape)]
             if self._tables and data:
-                lengths = (table.bytes(shape) for table in self._tables)
+                lengths = (self._destination.table_bytes(shape, kept) for kept, _ in self._tables)
                 offsets = list(itertools.accumulate(lengths, initial=data + -data % 4))
             counts = {
                 name: arguments.count_of(name, each, shape) for name, each in self._groups.items()
@@ -234,3 +249,11 @@ class Reorder:
                 self._plans.clear()
             plan = self._plans[shape] = _Plan(self._source.bytes(shape), data, offsets, counts)
         return plan
+
+
+def compile_reorders(reorders: Iterable[Reorder]) -> None:
+    """Quicker than one by one: LLVM works on a kernel while the next is lowered."""
+    made = (reorder._steps(tuple(reorder._groups)) for reorder in reorders)
+    codes = [x.code for one in made for x in (one.move, *one.tables, *one.halves.values())]
+    with compiling():
+        generate_code(code.kernel for code in codes)

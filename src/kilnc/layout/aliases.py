@@ -1,4 +1,4 @@
-"""Other ways to spell a tag: oneDNN's aliases, such as `nChw16c`, and meta tags, such as `aBx16b`."""
+"""Other ways to spell a tag: oneDNN's aliases, like `nChw16c`, and meta tags, like `aBx16b`."""
 
 from __future__ import annotations
 
@@ -34,8 +34,8 @@ def resolve_tag(text: str, rank: int | None = None) -> Tag:
         tag = Tag(())
     if not 0 < len(tag.order) <= MOST_AXES:
         raise ExpressionError(
-            f"{text!r} is not a format tag. Name each axis once, in capitals if it has blocks, as in "
-            "'acdb', 'nChw16c' or 'aBx16b'."
+            f"{text!r} is not a format tag. Name each axis once, in capitals if it has blocks, "
+            "as in 'acdb', 'nChw16c' or 'aBx16b'."
         )
     if rank is None or rank == len(tag.order):
         return tag

@@ -15,27 +15,33 @@ from kilnc import dims, te
 from kilnc.dims import Variable
 from kilnc.loops import ir
 from kilnc.loops.ir import Block, Buffer, For, Kind, Scope, Statement, Store
+from kilnc.loops.unrolling import register_width
 
 
 def shuffle_transposes(block: Block, lanes: int) -> Block:
-    """A tile may be smaller than the square. If its size is not known, it stays a loop of gathers."""
+    """A tile may be smaller than the square. One of unknown size becomes a loop of gathers."""
 
     def each(statement: Statement) -> Statement:
         match statement:
             case For(
                 row, rows, Kind.UNROLLED, (For(column, columns, Kind.VECTOR, (Store() as store,)),)
             ):
-                fits = max(dims.limits(rows)[1], dims.limits(columns)[1]) <= lanes
-                if fits and _transposed_part(store, row, column) is not None:
-                    if not isinstance(rows, int) or not isinstance(columns, int):
-                        return replace(statement, kind=Kind.SERIAL)
-                    wide = Variable(row.name, lanes), Variable(column.name, lanes)
-                    (store,) = ir.substitute((store,), {row: wide[0].dim, column: wide[1].dim})
-                    assert isinstance(store, Store)
-                    return _through_registers(store, *wide, rows, columns)
+                side = max(dims.limits(rows)[1], dims.limits(columns)[1])
+                if side <= lanes and _transposed_part(store, row, column) is not None:
+                    if isinstance(rows, int) and isinstance(columns, int):
+                        return _square(store, {row: rows, column: columns}, lanes)
+                    return replace(statement, kind=Kind.SERIAL)
         return ir.map_bodies(statement, lambda body: shuffle_transposes(body, lanes))
 
     return tuple(map(each, block))
+
+
+def _square(store: Store, tile: dict[Variable, int], lanes: int) -> Statement:
+    side = register_width(max(tile.values()), lanes)
+    row, column = (Variable(variable.name, side) for variable in tile)
+    (widened,) = ir.substitute((store,), dict(zip(tile, (row.dim, column.dim), strict=True)))
+    assert isinstance(widened, Store)
+    return _through_registers(widened, row, column, *tile.values())
 
 
 def _through_registers(
@@ -43,7 +49,7 @@ def _through_registers(
 ) -> Statement:
     if (part := _transposed_part(store, row, column)) is None:
         return For(row, rows, Kind.UNROLLED, (For(column, columns, Kind.VECTOR, (store,)),))
-    assert isinstance(lanes := row.extent, int)
+    lanes = dims.typical(row.extent)
     square = Buffer("square", (lanes * lanes,), part.dtype, Scope.REGISTER)
     fill = Store(square, column.dim * lanes + row.dim, part)
     value = te.replace_nodes(store.value, {part: square[row.dim * lanes + column.dim]})

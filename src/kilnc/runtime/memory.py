@@ -17,7 +17,7 @@ _SURELY_FREE = 1 << 28
 
 
 def aligned_bytes(size: int) -> Array:
-    """Raises `MemoryError` also where the system would promise the memory, and kill us for using it."""
+    """Raises `MemoryError` also where the system would grant it, and then kill us for using it."""
     if size > _SURELY_FREE and size > available_bytes():
         raise MemoryError
     block = np.empty(size + abi.ALIGNMENT, np.uint8)

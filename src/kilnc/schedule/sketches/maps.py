@@ -6,6 +6,7 @@ import math
 
 from kilnc import dims, te
 from kilnc.dims import Dim, Variable
+from kilnc.loops.ir import MOST_INTERLEAVED
 from kilnc.schedule import steps
 from kilnc.schedule.nest import Loop, Stage
 from kilnc.schedule.sketches import tiles
@@ -110,8 +111,10 @@ def distance(draft: Draft, offsets: list[Dim], axis: Variable) -> float:
 def _element_cost(draft: Draft, offsets: list[Dim], axis: Variable, extent: int) -> float:
     """Per element, of making these accesses with the lanes along `axis`."""
     lanes = draft.target.lanes
-    gathers = sum(dims.stride(offset, axis) not in (0, 1) for offset in offsets)
-    return (1 + gathers * _GATHER_COST * lanes / 2) / min(extent, lanes)
+    strides = [dims.stride(offset, axis) for offset in offsets]
+    near = [stride for stride in strides if stride in range(2, MOST_INTERLEAVED + 1)]
+    gathers = sum(stride not in (0, 1, *near) for stride in strides)
+    return (1 + 2 * len(near) + gathers * _GATHER_COST * lanes / 2) / min(extent, lanes)
 
 
 def _lanes_reduce(draft: Draft, unit: Unit, summed: Loop, offsets: list[Dim]) -> bool:

@@ -128,5 +128,8 @@ def match_product(draft: Draft, unit: Unit) -> Product | None:
     batch = [loop for loop in others if loop not in rows]
     form = Product(draft, unit, unit.sums, side, column, rows, batch)
     contiguous = draft.nest.stride(pair[side], form.column_axis) == 1
-    # With no rows to share a packed copy, dot products along the reduction are cheaper.
-    return form if rows or contiguous or form.has_packable_constant else None
+    if form.has_packable_constant:
+        return form
+    # With no rows to share a packed copy, it is a plain reduction, which reads all in place.
+    is_one_row = not rows or (draft.case is not None and form.extent(rows) == 1)
+    return form if not is_one_row or (contiguous and not unit.is_root) else None

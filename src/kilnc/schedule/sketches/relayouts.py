@@ -2,7 +2,7 @@
 
 The work goes in blocks that fit the nearest cache, and are long runs of memory on both sides. Lanes
 run along the result. A source that runs another way is first turned, square by square in registers,
-into a buffer.
+into a buffer; or in simple cases straight into the result.
 
     parallel for block:
       for square:  unrolled for row:  vector for column:  turned[row, column] = source[column, row]
@@ -24,9 +24,11 @@ from kilnc.schedule.nest import Loop, Stage
 from kilnc.schedule.sketches.draft import Draft, loop_of
 from kilnc.schedule.sketches.maps import WORTH_THREADS, merge_contiguous, stream_if_large
 from kilnc.schedule.sketches.units import Unit, are_contiguous, in_storage_order, index_uses
+from kilnc.target import CACHE_LINE
 
 _FEWEST_LANES = 4  # For which a vector beats a gather.
 _LONGEST_PROBE = 64
+_SHORT_BODY = 12
 
 Block = dict[Loop, int]  # How much of each loop one has.
 
@@ -85,6 +87,15 @@ class _Access:
         return distances == sorted(distances)
 
 
+@dataclass(frozen=True)
+class _Turn:
+    """A load that runs along `rows`, outermost first, of which a square takes `height`."""
+
+    load: te.Load
+    rows: list[Loop]
+    height: int
+
+
 def sketch_relayout(draft: Draft, unit: Unit) -> bool:
     """False, and nothing is done, unless the unit is such a map, or ends in parts."""
     stage = unit.result
@@ -101,37 +112,56 @@ def sketch_relayout(draft: Draft, unit: Unit) -> bool:
     column = loops[-1 - len(parts)]
     block = _block(draft, stage, dict.fromkeys(loops, 1), [*parts, column], [result, leader])
 
-    width, turned = draft.target.lanes, []
+    width, turns = draft.target.lanes, []
     for load, access in sources.items():
         count, _ = access.even_run(column)
         if count >= _FEWEST_LANES:
             width = min(width, count)
         elif rows := _rows(access, block, column):
-            turned.append((_copy(draft, stage, load), rows, access))
-    outer = [loop for loop in loops if block[loop] != loop.axis.extent]
-    outer.sort(key=lambda loop: -leader.distance(loop, block[loop]))
-    if draft.decide(f"{stage.name}.result_order", False):
-        outer.sort(key=loops.index)
-    tasks = [
-        loop if block[loop] == 1 else draft.split(stage, loop, block[loop], "block")[0]
-        for loop in outer
-    ]
+            turns.append(_Turn(load, rows, access.even_run(rows[-1])[0]))
+    direct = turns[0] if not parts and _may_store_squares(draft, stage, turns) else None
+    copies = [] if direct else [_copy(draft, stage, turn.load) for turn in turns]
+
+    tasks = _split_blocks(draft, stage, block, leader)
     inner = [loop_of(stage, loop.axis) for loop in loops if block[loop] > 1 and loop not in parts]
     inner[-1], lanes = draft.split(stage, inner[-1], width, "tile")
-    draft.reorder(stage, [*tasks, *inner, *parts, lanes])
-    if (
-        draft.definition.sizes
-        or draft.volume(stage.axes) * (1 + te.cost(stage.value)) >= WORTH_THREADS
-    ):
+    unrolled = parts
+    if direct:
+        inner.remove(row := loop_of(stage, direct.rows[0].axis))
+        squares, row = draft.split(stage, row, direct.height, "tile")
+        inner.insert(-1, squares)
+        unrolled = [row]
+    draft.reorder(stage, [*tasks, *inner, *unrolled, lanes])
+    work = draft.volume(stage.axes) * (1 + te.cost(stage.value))
+    if draft.definition.sizes or work >= WORTH_THREADS:
         draft.parallelize(stage, tasks)
-    for loop in parts:
+    for loop in unrolled:
         draft.unroll(stage, loop)
     draft.vectorize(stage, lanes)
     stream_if_large(draft, stage)
-    for copy, rows, access in turned:
-        _turn(draft, stage, copy, rows, column, access.even_run(rows[-1])[0])
+    for copy, turn in zip(copies, turns, strict=False):
+        _nest_squares(draft, copy, turn, column)
         draft.compute_at(copy, tasks[-1] if tasks else None)
     return True
+
+
+def _may_store_squares(draft: Draft, stage: Stage, turns: list[_Turn]) -> bool:
+    """With no buffer between. The whole expression is then repeated for each row of a square."""
+    if not turns or any(turn.rows != turns[0].rows[:1] for turn in turns):
+        return False
+    is_small = not draft.definition.sizes and not te.guarded_loads(stage.value)
+    return is_small and draft.decide(f"{stage.name}.direct", te.cost(stage.value) <= _SHORT_BODY)
+
+
+def _split_blocks(draft: Draft, stage: Stage, block: Block, source: _Access) -> list[Loop]:
+    """The loops over blocks. They follow the source, so that the hardware prefetches it."""
+    outer = [loop for loop, size in block.items() if size != loop.axis.extent]
+    if not draft.decide(f"{stage.name}.result_order", False):
+        outer.sort(key=lambda loop: -source.distance(loop, block[loop]))
+    return [
+        loop if block[loop] == 1 else draft.split(stage, loop, block[loop], "block")[0]
+        for loop in outer
+    ]
 
 
 def _sources(draft: Draft, stage: Stage) -> dict[te.Load, _Access]:
@@ -173,19 +203,16 @@ def _block(
     for loop in vector:
         grow(loop, draft.target.lanes)
     widest = max(side.element_bytes for side in sides)
-    room = draft.choose(
-        f"{stage.name}.block",
-        (1 << 12, 1 << 13, 1 << 14, 1 << 15),
-        lambda size: abs(size - (1 << 14)),
-    )
-    while math.prod(block.values()) * widest * 3 // 2 <= room:
+    # Larger blocks read from more places at once than the hardware can prefetch.
+    room = draft.choose(f"{stage.name}.block", (1 << 12, 1 << 13, 1 << 14), lambda size: size)
+    while (size := math.prod(block.values()) * widest * 3 // 2) <= 4 * room:
         gaps = [
             (distance, number)
-            for number, (loop, size) in enumerate(block.items())
+            for number, (loop, count) in enumerate(block.items())
             for side in sides
-            if size != loop.axis.extent and (distance := side.distance(loop, size))
+            if count != loop.axis.extent and (distance := side.distance(loop, count))
         ]
-        if not gaps:
+        if not gaps or (size > room and min(gaps)[0] >= 2 * CACHE_LINE):
             break
         loop = list(block)[min(gaps)[1]]
         grow(loop, 2 * block[loop])
@@ -224,13 +251,11 @@ def _copy(draft: Draft, stage: Stage, load: te.Load) -> Stage:
     return draft.nest.stage(name)
 
 
-def _turn(
-    draft: Draft, stage: Stage, copy: Stage, rows: list[Loop], column: Loop, height: int
-) -> None:
-    """The copy's axes have the names of the stage's."""
-    row = draft.fuse(copy, [copy.loop(loop.axis.name) for loop in rows])
+def _nest_squares(draft: Draft, copy: Stage, turn: _Turn, column: Loop) -> None:
+    """The copy's axes have the names of its reader's."""
+    row = draft.fuse(copy, [copy.loop(loop.axis.name) for loop in turn.rows])
     columns, lanes = draft.split(copy, copy.loop(column.axis.name), draft.target.lanes, "tile")
-    squares, row = draft.split(copy, row, height, "tile")
+    squares, row = draft.split(copy, row, turn.height, "tile")
     square = [columns, squares, row, lanes]
     draft.reorder(copy, [*(loop for loop in copy.loops if loop not in square), *square])
     draft.unroll(copy, row)

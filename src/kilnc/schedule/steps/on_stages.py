@@ -222,7 +222,7 @@ class StoreAs(Step, verb="store_as"):
 
 @dataclass(frozen=True)
 class Stream(Step, verb="stream"):
-    """An output of `least_bytes` or more is written past the caches, so it need not be read first."""
+    """An output of `least_bytes` or more is written past the caches, and so is not fetched."""
 
     stage: str
     least_bytes: int = 0
