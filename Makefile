@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test export race clean
+.PHONY: demo test export race race-kernels race-reorders clean
 
 demo: $(VENV)/.product
 	$(BIN)/kilnc demo
@@ -21,6 +21,12 @@ export: $(VENV)/.benchmarks
 race: $(VENV)/.backends
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python benchmarks/race.py $(ARGS)
+
+race-kernels: $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/kernels.py $(ARGS)
+
+race-reorders: $(VENV)/.product
+	$(BIN)/python benchmarks/reorders.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache .hypothesis

@@ -8,7 +8,7 @@ import pytest
 from support import Builder, assert_close
 
 import kilnc
-from kilnc import target
+from kilnc import target, te
 
 STORED = Path(__file__).parent / "stored"
 TABLE = np.linspace(-1, 1, 80, dtype=np.float32).reshape(10, 8)
@@ -22,10 +22,21 @@ def stored_model():
     return b.model(b.MatMul(b.Gather(TABLE, ids), WEIGHTS), b.NonZero(ids))
 
 
-@pytest.mark.skipif(
+@kilnc.defop(dtype=["float32", "int16"], req=["write", "add"], auto_broadcast=True)
+def stored_operator(dtype):
+    """Uses scratch memory, a checked index, a check of sizes, and a repeated axis."""
+    n, m = te.size_var("n"), te.size_var("m")
+    x, ids = te.placeholder((n, m), dtype, "x"), te.placeholder((n,), "int64", "ids")
+    totals = te.reduce_axes(x, (1, 0))
+    return [x, ids, te.compute((n, m), lambda i, j: x[ids[i], j] + totals[j], "y")]
+
+
+pytestmark = pytest.mark.skipif(
     (sys.platform, target.host_architecture()) != ("linux", "x86_64"),
     reason="the files hold code for x86-64-v2 on Linux",
 )
+
+
 @pytest.mark.parametrize("name", ["format1.kiln"])
 def test_a_stored_artifact_still_runs(name):
     model, ids = kilnc.load(STORED / name), np.arange(700) % 10
@@ -34,3 +45,15 @@ def test_a_stored_artifact_still_runs(name):
     assert_close(positions, np.array(np.nonzero(ids)))
     with pytest.raises(kilnc.InputError, match="index 10, from input 'ids'"):
         model.run({"ids": ids + 1})
+
+
+@pytest.mark.parametrize("name", ["format1.kops"])
+def test_a_stored_library_still_runs(name):
+    operator = kilnc.load_library(STORED / name).stored_operator
+    x, ids, y = np.int16([[1], [2], [3]]), np.array([2, 0, -1]), np.ones((3, 2), np.int16)
+    operator(x, ids, y, req="add")
+    assert y.tolist() == [[10, 10], [8, 8], [10, 10]]
+    operator(TABLE, np.arange(10), out := np.empty_like(TABLE))
+    assert_close(out, TABLE + TABLE.sum(0))
+    with pytest.raises(kilnc.InputError, match="index 3 is out of range"):
+        operator(x, ids + 1, y)

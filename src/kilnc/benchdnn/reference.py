@@ -47,7 +47,8 @@ def convert(values: Array, name: str) -> Array:
         values = np.rint(np.clip(np.where(np.isnan(values), low, values), low, high))
     elif name == "bf16":
         values = np.where(np.abs(values) < 2.0**-126, np.copysign(np.float32(0), values), values)
-    return values.astype(TYPES[name])
+    with np.errstate(over="ignore"):
+        return (values.astype(np.float16) if name.startswith("f8") else values).astype(TYPES[name])
 
 
 @dataclass(frozen=True)

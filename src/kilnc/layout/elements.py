@@ -77,6 +77,8 @@ class _Minifloat(Element):
         return te.where(code == magnitude, value, -value)
 
     def encode(self, value: Expr) -> Expr:
+        if self.dtype.bits == 8:  # oneDNN rounds these twice.
+            value = value.astype(dtypes.float16).astype(float32)
         bits, dropped = te.reinterpret(value, int32), 23 - self.fraction_bits
         magnitude = bits & 0x7FFFFFFF
         nearest = magnitude - (127 - self.bias << 23) + (1 << dropped - 1) - 1
