@@ -127,6 +127,8 @@ class _Lowering:
     def produce(self, regions: Mapping[Stage, Region], position: _Position) -> Block:
         blocks = []
         for stage, region in regions.items():
+            if any(axis.extent == 0 for axis in stage.axes):
+                continue  # Its strides may be zero, which no vector store can have.
             spans = {**region.computed, **whole(stage.reduce_axes)}
             body = self.descend(stage, 0, _Position(position.homes, spans, position.counters))
             blocks.append(ir.branch(stage.needed, body))
