@@ -270,3 +270,12 @@ def test_a_tile_of_doubles_stays_in_registers(name):
     hottest = max(assembly.split("\n.LBB"), key=lambda block: block.count("vfmadd")).split("\tj")[0]
     assert hottest.count("vfmadd") >= 12
     assert "%rsp" not in hottest
+
+
+@pytest.mark.parametrize("types", [("int32", "int8"), ("float32", "bfloat16"), ("int64", "int32")])
+@pytest.mark.parametrize("length", [5, 9, 17, 33])
+def test_a_lone_last_element_is_narrowed_before_it_is_stored(types, length, level):
+    kernel = mapped(lambda x: (x * x / 3).astype(types[1]), types[0], shape=(length,), target=level)
+    out = np.full(length + 3, 7, numpy_type(types[1]))
+    kernel(np.full(length, 6, types[0]), out[:length])
+    assert out.tolist() == [12] * length + [7] * 3

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeGuard
 
 from kilnc import dims
@@ -108,6 +109,8 @@ class Memory:
     ) -> None:
         builder, width = self.builder, self.builder.module.target.vector_bytes
         if mask is not None:
+            if self._has_masks and not stored.is_float:
+                mask = mask & self._opaque_truth
             self._masked("store", stored, address, [stored, address, mask], "void")
         elif streams.never or stored.lanes * alignment(stored.element) % width:
             builder.store(stored, address)
@@ -121,6 +124,15 @@ class Memory:
                 ),
                 lambda: builder.store(stored, address),
             )
+
+    @cached_property
+    def _opaque_truth(self) -> Value:
+        """Hides a mask from LLVM 22. If it sees just one lane in a store that narrows integers, it
+        stores that lane unnarrowed, over its neighbours (llvm-project issue 179489)."""
+        builder, place = self.builder, self.builder.variable("i1")
+        with builder.at(builder.entry):
+            builder.store(builder.constant(1, "i1"), place)
+            return builder.value("i1", 1, f"load volatile i1, {place}")
 
     @property
     def _has_masks(self) -> bool:
