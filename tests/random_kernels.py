@@ -110,7 +110,7 @@ class RandomKernel:
 
         def element(*indices):
             twins.append(self.value(self.dtype, dict(zip(axes, indices, strict=True)), 3))
-            return te.strict(twins[0].expression)
+            return twins[0].expression
 
         tensor = te.compute([self.sizes[axis] for axis in axes], element, f"s{len(self.stages)}")
         grid = [length if axis in axes else 1 for axis, length in enumerate(self.lengths)]
@@ -130,7 +130,19 @@ class RandomKernel:
         """`scope` has the index of each axis that is being looped over."""
         forms = [self.operation] * 5 + [self.choice, self.conversion, self.load]
         forms += [self.reduction] * 3 * (len(scope) < 3)
-        return (pick(self.random, forms) if depth else self.load)(dtype, scope, depth - 1)
+        forms += [self.product] * 2 * (len(scope) < 3 and dtype in kilnc.INTEGER_TYPES)
+        twin = (pick(self.random, forms) if depth else self.load)(dtype, scope, depth - 1)
+        # Sums stay free to be reordered, which is what schedules are to be tested on.
+        sums = (node for node in te.walk(twin.expression) if isinstance(node, te.Reduce))
+        return Twin(te.strict(twin.expression, sparing=sums), twin.array)
+
+    def product(self, dtype, scope, depth):
+        axis = pick(self.random, [axis for axis in range(3) if axis not in scope])
+        k = te.reduce_axis((0, self.sizes[axis]))
+        left, right = (self.load(dtype, {**scope, axis: k}, 0) for _ in range(2))
+        terms = left.array * right.array + np.zeros_like(self.positions(axis), left.array.dtype)
+        total = te.sum(left.expression * right.expression, k)
+        return Twin(total, terms.sum(axis, terms.dtype, keepdims=True))
 
     def operation(self, dtype, scope, depth):
         options = ON_ALL + ON_BITS

@@ -92,7 +92,7 @@ def test_a_wrong_kernel_fails_and_is_not_timed(reorder, monkeypatch, mode):
 def test_what_cannot_run_is_named_and_the_rest_goes_on(reorder):
     status, lines, errors = reorder(
         "99999999x99999999 --strides=:1x1 2x2 --reset --oflag=zp_comp:1 2 --reset "
-        "--skip-impl=ref,jit 2 --skip-impl=ref --impl=jit:uni 2"
+        "--skip-impl=ref,jit 2 --skip-impl=ref --impl=jit:uni 2 --strides=0: 2"
     )
     assert [line.split(" __")[0] for line in lines[:-1]] == [
         "0:SKIPPED (Not enough RAM)",
@@ -100,6 +100,7 @@ def test_what_cannot_run_is_named_and_the_rest_goes_on(reorder):
         "2:SKIPPED (Case not supported)",
         "3:SKIPPED (Skip-impl option hit)",
         "4:PASSED",
+        "5:INVALID_ARGUMENTS",
     ]
     assert re.match(r"'99999999x99999999': it needs .* GB of memory.*\n'2x2': .* overlap", errors)
     assert status == 1
@@ -205,6 +206,7 @@ def test_batch_files_nest_and_may_come_from_windows(tmp_path, encoding):
         ("--perf-template=%cats%", "unknown field %cats%"),
         ("--sdt", "write it as --sdt=VALUE"),
         ("2xx3", "'2xx3': that is neither an option nor a problem"),
+        ("--batch file", "write it as --batch=FILE"),
         ("--batch=missing", "no such batch file"),
         ("--batch=./file", r"includes itself \(file -> file\)"),
     ],

@@ -1,5 +1,7 @@
 """A mistake in a kernel or a call gets an error that names it, and nothing is written."""
 
+import math
+
 import numpy as np
 import pytest
 from support import fenced
@@ -31,6 +33,9 @@ ids, k = te.placeholder((m,), "int64", "ids"), te.reduce_axis((0, 9))
         ((n,), lambda i, j: x[i], "function of 1 indices"),
         ((n,), lambda i: te.exp(ids[i]), "not defined for int64"),
         ((n,), lambda i: ids[i] * 0.5, "cannot hold 0.5"),
+        ((n,), lambda i: math.exp(x[i]), "known only at run time"),
+        ((n,), lambda i: te.max(x[i], 0), "use te.maximum"),
+        ((n,), lambda i: sum(x[i] * term for term in range(2000)), "nested too deeply"),
         ((-1,), lambda i: 0, "cannot have the shape"),
         ((n,), lambda i: te.placeholder((n,), name="stray")[i], "not among the arguments"),
     ],
@@ -122,5 +127,5 @@ def test_a_size_that_no_shape_gives_is_asked_for():
         kernel(out, out)
     kernel(out, sizes={"m": 3})
     assert out.tolist() == [0, 1, 2, 0]
-    kernel(out, sizes={"m": 0})
+    kernel(out, sizes={m: 0})
     assert out.tolist() == [0, 0, 0, 0]

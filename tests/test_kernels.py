@@ -279,3 +279,21 @@ def test_a_lone_last_element_is_narrowed_before_it_is_stored(types, length, leve
     out = np.full(length + 3, 7, numpy_type(types[1]))
     kernel(np.full(length, 6, types[0]), out[:length])
     assert out.tolist() == [12] * length + [7] * 3
+
+
+@pytest.mark.parametrize("batch", [1, 3, n])
+def test_a_convolution_of_a_padded_stage(batch):
+    x, w = te.placeholder((batch, 5, 9, 20)), te.placeholder((7, 5, 3, 1))
+    c, r = te.reduce_axis((0, 5), "c"), te.reduce_axis((0, 3), "r")
+    padded = te.compute(
+        (batch, 5, 11, 20), lambda b, c, i, j: te.where((i > 0) & (i < 10), x[b, c, i - 1, j], 0)
+    )
+    y = te.compute(
+        (batch, 7, 9, 20), lambda b, o, i, j: te.sum(padded[b, c, i + r, j] * w[o, c, r, 0], [c, r])
+    )
+    random, count = np.random.default_rng(0), 3 if batch is n else batch
+    images, weights = normal(random, count, 5, 9, 20), normal(random, 7, 5, 3, 1)
+    rows = np.pad(images, [(0, 0), (0, 0), (1, 1), (0, 0)])
+    windows = np.lib.stride_tricks.sliding_window_view(rows, 3, 2)
+    expected = np.einsum("bcijr,ocr->boij", windows, weights[..., 0])
+    assert_close(called(kilnc.build([x, w, y]), expected.shape, images, weights), expected)

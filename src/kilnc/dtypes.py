@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -65,6 +66,8 @@ class DType:
         if self.kind == "bool":
             return bool(value)
         if self.is_float:
+            if abs(value) > sys.float_info.max:  # Python's integers have no limit.
+                return math.inf if value > 0 else -math.inf
             with np.errstate(over="ignore"):
                 return float(np.float64(value).astype(self.numpy))
         if isinstance(value, float):

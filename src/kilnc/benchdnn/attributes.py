@@ -31,6 +31,8 @@ def one_of(text: str, known: Iterable[str], noun: str) -> str:
 
 
 def whole_number(text: str, noun: str, least: int = 0) -> int:
+    if re.fullmatch(r"[0-9]{20,}", text):
+        raise KilnError(f"{text} is too large for {noun}.")
     if not re.fullmatch(r"[-+]?[0-9]{1,19}", text) or int(text) < least:
         raise KilnError(f"{noun} must be a whole number from {least} up, not {text!r}.")
     return int(text)
@@ -134,6 +136,8 @@ def parse_post_ops(text: str) -> float | None:
         return None
     name, _, factor = text.partition(":")
     one_of(name, ["sum"], "post-op")
+    if ":" in factor:
+        raise KilnError("a reorder's sum has only a factor, and no zero point or type.")
     return real_number(factor, "the factor of sum") if factor else 1.0
 
 

@@ -74,9 +74,8 @@ def _obstacle(test: Test) -> Result | None:
         return Result("SKIPPED", "Skip-impl option hit")
     source, destination = Memory.of(problem)
     needed = 3 * (source.bytes + destination.bytes) + _REFERENCE_BYTES * problem.elements
-    if settings.mode == "I" or needed < 1 << 24:
-        return None
-    if needed > (available := available_bytes() if settings.mem_check else 1 << 62):
+    is_checked = settings.mem_check and settings.mode != "I" and needed > 1 << 24
+    if needed > (available := available_bytes() if is_checked else 1 << 56):
         detail = f"it needs {needed / 1e9:.4g} GB of memory, and {available / 1e9:.3g} GB is free."
         return Result("SKIPPED", "Not enough RAM", detail)
     return None
@@ -124,6 +123,8 @@ def _run(problem: Problem, settings: Settings) -> Result:
         return Result("INITIALIZED")
 
     inputs, (source, destination) = inputs_for(problem), Memory.of(problem)
+    if source.strides and np.unique(source.offsets()).size < problem.elements:
+        raise KilnError(f"with strides {source.strides}, elements of the source overlap.")
     src, out = aligned_bytes(source.bytes), aligned_bytes(size)
     src[:] = source.holding(inputs.source, _GARBAGE * bool(source.strides))
     given = {

@@ -38,6 +38,8 @@ class _Reader:
             if option.lower() != "--batch":
                 yield token
                 continue
+            if not name:
+                raise token.error("write it as --batch=FILE.")
             path = self.find(token, name, open_files)
             if any(path.samefile(other) for other in open_files):
                 chain = " -> ".join(file.name for file in (*open_files, path))

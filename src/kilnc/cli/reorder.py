@@ -45,6 +45,8 @@ def reorder(context: typer.Context, json: options.JsonOption = False) -> None:
             if template != (template := report.template):
                 print(printable(f"Output template: {template}"))
             print(printable(report.speed_line(timing)), flush=True)
+    if not statuses:
+        print("No test ran. A problem, such as 2x16x3x4, follows its options.", file=sys.stderr)
     counts = summary(statuses)
     if json:
         print_json({"summary": counts, "tests": entries})

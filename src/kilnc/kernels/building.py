@@ -72,7 +72,7 @@ def build(
     Raises:
         KilnError: The expression is malformed or reads out of range, or a step is illegal.
     """
-    with compiling():
+    with compiling(), te.refusing_deep_expressions():
         machine = kernel_target(target, threads)
         return BuiltKernel(prepare(tensors, schedule, machine, req, otype, auto_broadcast))
 

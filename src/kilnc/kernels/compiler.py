@@ -106,7 +106,9 @@ class Kernel:
         """Load the code into this process."""
         target = self.target
         if missing := target.missing_features():
-            raise UnsupportedError(f"This CPU lacks {', '.join(missing)} for {target.name}.")
+            raise UnsupportedError(
+                f"This CPU cannot run {target.name}: it lacks {', '.join(missing)}."
+            )
         return Launcher(self.code, self.symbol, runtime_code(target.architecture), target.threads)
 
     def _loops(self) -> loops.Function:

@@ -17,6 +17,7 @@ from kilnc.runtime.artifact import LIBRARY, Artifact, as_path, platform_entry, w
 from kilnc.runtime.manifest import LevelEntry, LibraryManifest, OperatorVariantEntry
 from kilnc.runtime.operators import plain_parameter
 from kilnc.target import LEVELS, Target
+from kilnc.te import refusing_deep_expressions
 from kilnc.version import __version__
 
 _FOR_THE_BUILD = ("req", "otype")  # The function is given these only if it asks for them.
@@ -133,7 +134,7 @@ def build_library(
     targets = dict.fromkeys(kernel_target(str(name), threads) for name in names)
     ranks = {level.name: rank for rank, level in enumerate(LEVELS)}
     sections: dict[bytes, int] = {}  # Variants that come to the same code share it.
-    with compiling():
+    with compiling(), refusing_deep_expressions():
         levels = [
             _level(definitions, one, lambda code: sections.setdefault(code, len(sections)))
             for one in sorted(targets, key=lambda one: ranks.get(one.name, len(ranks)))

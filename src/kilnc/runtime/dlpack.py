@@ -21,6 +21,7 @@ _TENSOR = struct.Struct("PiiiBBHPPQ")
 _READ_ONLY, _COPIED = 1, 2
 _IN_HOST_MEMORY = (1, 3, 11)  # The CPU's own, and what CUDA and ROCm have pinned.
 _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_OTHER_NAMES = {"bool8": "bool", "kind 10 of 8": "float8_e4m3fn", "kind 12 of 8": "float8_e5m2"}
 
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -40,6 +41,8 @@ class _Loan:
 
 def view_of(exporter: Any) -> Array:
     """Raises `BufferError`, or whatever the exporter does, if there can be none."""
+    if getattr(exporter, "is_neg", bool)():  # PyTorch exports such a view without its sign.
+        raise BufferError("it is lazily negated. Call resolve_neg() on it")
     try:
         capsule = exporter.__dlpack__(max_version=(1, 0))
     except TypeError:
@@ -78,9 +81,9 @@ def _read(layout: struct.Struct, address: int) -> tuple[int, ...]:
 def _element_type(kind: int, bits: int, lanes: int) -> np.dtype[Any]:
     name = f"{_KINDS.get(kind, f'kind {kind} of ')}{bits}{f'x{lanes}' * (lanes != 1)}"
     try:
-        dtype = dtypes.as_dtype("bool" if name == "bool8" else name)
+        dtype = dtypes.as_dtype(_OTHER_NAMES.get(name, name))
     except UnsupportedError:
         dtype = None
-    if dtype is None or dtype not in dtypes.COMPUTABLE:
+    if dtype is None or dtype.bits < 8:
         raise BufferError(f"its elements are {name}")
     return dtype.numpy

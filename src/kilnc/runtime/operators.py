@@ -30,6 +30,8 @@ def plain_parameter(value: object) -> Any:
         return [plain_parameter(part) for part in value]
     if isinstance(value, type | np.dtype | dtypes.DType):
         return dtypes.as_dtype(value).name
+    if type(value).__name__ == "dtype":  # PyTorch's.
+        return dtypes.as_dtype(str(value)).name
     if value is None or isinstance(value, bool | int | float | str):
         return value
     raise UnsupportedError(f"A parameter must be a number, text, a type or a tuple, not {value!r}.")

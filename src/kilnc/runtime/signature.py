@@ -67,6 +67,7 @@ def find_sizes(entry: CallableEntry, shapes: Shapes, given: Mapping[str, int]) -
 def _checked(given: Mapping[str, int], names: Sequence[str]) -> dict[str, int]:
     if not isinstance(given, Mapping):
         raise InputError(f"sizes must be a dictionary by name, not {type(given).__name__}.")
+    given = {str(name): value for name, value in given.items()}  # A size_var stands for its name.
     for name, value in given.items():
         if name not in names:
             raise InputError(f"The kernel has no size {name!r}. It has: {quoted(names) or 'none'}.")

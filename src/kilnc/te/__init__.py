@@ -55,7 +55,7 @@ from kilnc.te.functions import (
     tanh,
     where,
 )
-from kilnc.te.language import compute, reduce_axes, reduce_axis, size_var
+from kilnc.te.language import compute, reduce_axes, reduce_axis, refusing_deep_expressions, size_var
 from kilnc.te.reductions import (
     Reducer,
     argmax,
@@ -164,6 +164,7 @@ __all__ += [
     "map_in_context",
     "map_tensors",
     "modulo",
+    "refusing_deep_expressions",
     "reinterpret",
     "replace_loads",
     "replace_nodes",

@@ -59,6 +59,9 @@ class Expr(metaclass=Interned):
             "and use te.minimum and te.maximum for min and max."
         )
 
+    def __float__(self) -> float:
+        raise ExpressionError(f"{self} is known only at run time. Use te's functions on it.")
+
     # As in NumPy, == builds a comparison. So tell nodes apart with `is`, or as keys.
     def __eq__(self, other: Operand) -> Expr:  # type: ignore[override]
         return simplify.apply("equal", self, other)
@@ -124,6 +127,15 @@ class Expr(metaclass=Interned):
 
     def __rrshift__(self, other: Operand) -> Expr:
         return simplify.apply("shr", other, self)
+
+    def __pos__(self) -> Expr:
+        return self
+
+    def __round__(self) -> Expr:
+        return functions.rint(self)
+
+    def __divmod__(self, other: Operand) -> tuple[Expr, Expr]:
+        return self // other, self % other
 
     def __neg__(self) -> Expr:
         return simplify.apply("neg", self)

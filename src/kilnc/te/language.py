@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from kilnc import dims
 from kilnc.dims import Atom, Dim, Polynomial, Variable
@@ -38,6 +39,18 @@ def reduce_axis(span: tuple[Operand, Operand], name: str = "k") -> Expr:
     return IndexValue(reductions.summed_index((start, stop), str(name)))
 
 
+@contextmanager
+def refusing_deep_expressions() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise ExpressionError(
+            "An expression or a chain of stages is nested too deeply. Write long sums with te.sum "
+            "over a te.reduce_axis, or add their terms in pairs."
+        ) from None
+
+
+@refusing_deep_expressions()
 def compute(shape: Iterable[Dim], element: Callable[..., Operand], name: str = "compute") -> Tensor:
     """The tensor whose element at `i, j, ...` is `element(i, j, ...)`."""
     axes = new_axes(checked_shape(shape, name), element)

@@ -42,7 +42,10 @@ def _variables(axis: Axes) -> tuple[Variable, ...]:
         index = simplify.as_dim(given) if isinstance(given, Expr) else given
         found = [atom for atom in dims.atoms(index or 0) if isinstance(atom, Variable)]
         if not found or dims.stride(index or 0, own := max(found, key=lambda v: v.number)) != 1:
-            raise ExpressionError(f"Cannot reduce over {given}: it is not from te.reduce_axis.")
+            raise ExpressionError(
+                f"Cannot reduce over {given}: it is not from te.reduce_axis. For the greater or "
+                "lesser of two values, use te.maximum or te.minimum."
+            )
         return own
 
     variables = tuple(map(variable, axis if isinstance(axis, Sequence) else [axis]))

@@ -22,6 +22,7 @@ from kilnc.schedule.sketches import tiles
 from kilnc.schedule.sketches.contraction import sketch_unit
 from kilnc.schedule.sketches.draft import Draft, loop_of
 from kilnc.schedule.sketches.maps import WORTH_THREADS
+from kilnc.schedule.sketches.products import match_product
 from kilnc.schedule.sketches.units import Unit, in_storage_order
 
 _PACKING_IN_ROWS = 12  # Packing a chunk's operands costs about as much as this many of its rows.
@@ -29,7 +30,7 @@ _TASK_WORK = 1 << 14
 
 
 def sketch_shared_tile(draft: Draft, units: list[Unit]) -> bool:
-    """False, and nothing is done, if the stages have no leading axis in common."""
+    """False, and nothing is done, unless the stages have leading axes to share."""
     if len(units) < 2 or sum(map(draft.nest.is_output, draft.nest.stages)) > 1:
         return False
     nest, output = draft.nest, units[-1].result
@@ -41,6 +42,8 @@ def sketch_shared_tile(draft: Draft, units: list[Unit]) -> bool:
     shared.sort(key=lambda loop: not _in_every_operand(nest, same, loop.axis))
     *batch, row = shared
     has_products = not _in_every_operand(nest, same, row.axis)
+    if has_products and any(_packs_each_row(draft, unit, same, row.axis) for unit in units):
+        return False
     draft.expect_many(
         row.axis.extent if has_products else dims.product(loop.axis.extent for loop in shared)
     )
@@ -56,7 +59,7 @@ def sketch_shared_tile(draft: Draft, units: list[Unit]) -> bool:
         draft.parallelize(output, outer[:-1])
     for unit in units:
         stage, axes = unit.result, same[unit.result]
-        unit.shelf = chunks
+        unit.shelf = chunks if has_products else None
         unit.given = {axes[loop.axis]: 1 for loop in batch} | {axes[row.axis]: block}
         if stage is output:
             unit.outer = outer
@@ -72,6 +75,12 @@ def sketch_shared_tile(draft: Draft, units: list[Unit]) -> bool:
     for unit in units:
         sketch_unit(draft, unit)
     return True
+
+
+def _packs_each_row(draft: Draft, unit: Unit, same: Correspondence, row: Variable) -> bool:
+    """Then a row is a whole product of its own, such as one image's convolution."""
+    form = match_product(draft, unit)
+    return form is not None and same[form.sums][row] in form.panel_operand.atoms
 
 
 def _is_product(unit: Unit) -> bool:

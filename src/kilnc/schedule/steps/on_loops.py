@@ -34,7 +34,8 @@ class Split(Step, verb="split"):
     def apply(self, nest: Nest) -> None:
         stage = nest.stage(self.stage)
         loop = stage.loop(self.loop)
-        if not 1 <= self.factor <= (most := _LONGEST_STEP // loop.step):
+        most = _LONGEST_STEP // loop.step
+        if not 1 <= self.factor <= most:
             raise ScheduleError(
                 f"Cannot split loop {self.loop!r} by {self.factor}: use 1 to {most}."
             )
