@@ -105,6 +105,12 @@ def test_a_long_sum_is_accurate_and_the_same_on_any_number_of_threads():
     assert_close(one, data.sum(dtype=np.float64), 3e-7)
 
 
+def test_a_small_transposed_tile_of_divisors(level):
+    x, data = te.placeholder((5, 7), "int32"), np.arange(1, 36, dtype=np.int32).reshape(5, 7)
+    kernel = kilnc.build([x, te.compute((7, 5), lambda i, j: 1000 / x[j, i])], target=level)
+    assert (called(kernel, (7, 5), data) == 1000 // data.T).all()
+
+
 def test_an_ordered_reducer_takes_its_terms_in_order():
     x, digits = (
         te.placeholder((n, m), "uint32"),

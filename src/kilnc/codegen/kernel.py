@@ -33,7 +33,7 @@ def emit_kernel(function: Function, symbol: str, target: Target) -> tuple[Module
     needs = Needs(
         _place(function.body, Scope.SHARED, 0, offsets),
         _place(function.body, Scope.THREAD, 0, offsets),
-        any(isinstance(atom, te.Lookup) for store in stores for atom in store.value.atoms),
+        any(te.checks_indices(store.value) for store in stores),
     )
     kernel = _Kernel(new_module(target), function, offsets, needs)
     with kernel.module.function(symbol, "void", ["ptr", "ptr"], linkage="") as builder:

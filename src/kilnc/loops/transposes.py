@@ -53,9 +53,14 @@ def _through_registers(
     square = Buffer("square", (lanes * lanes,), part.dtype, Scope.REGISTER)
     fill = Store(square, column.dim * lanes + row.dim, part)
     value = te.replace_nodes(store.value, {part: square[row.dim * lanes + column.dim]})
+    # The lanes that a small tile leaves idle are computed too, and must not be undefined divisors.
+    zero = Store(square, column.dim * lanes + row.dim + columns * lanes, te.const(0, part.dtype))
     return ir.Allocate(
         square,
         (
+            *ir.loop(
+                column, lanes - columns, Kind.UNROLLED, (For(row, lanes, Kind.VECTOR, (zero,)),)
+            ),
             For(column, columns, Kind.UNROLLED, (For(row, rows, Kind.VECTOR, (fill,)),)),
             ir.Transpose(square, lanes),
             _through_registers(replace(store, value=value), row, column, rows, columns),
@@ -66,9 +71,7 @@ def _through_registers(
 def _transposed_part(store: Store, row: Variable, column: Variable) -> te.Expr | None:
     """A load that runs along the rows, with the guard on it if that is all that there is."""
     value = store.value
-    if store.buffer.scope is Scope.REGISTER or any(
-        isinstance(atom, te.Lookup) for atom in value.atoms
-    ):
+    if store.buffer.scope is Scope.REGISTER or te.checks_indices(value):
         return None
     load = next((load for load in value.loads if _is_transposed(load, row, column)), None)
     if load is None or load not in te.guarded_loads(value):
@@ -77,9 +80,7 @@ def _transposed_part(store: Store, row: Variable, column: Variable) -> te.Expr |
 
 
 def _is_transposed(load: te.Load, row: Variable, column: Variable) -> bool:
-    (offset,), run = (
-        load.indices,
-        load.dtype.bytes // load.source.dtype.bytes,
-    )  # A word's is longer.
+    (offset,) = load.indices
+    run = load.dtype.bytes // load.source.dtype.bytes  # More than one for a word.
     near = range(1, ir.MOST_INTERLEAVED + 1) if run == 1 else [run]
     return dims.stride(offset, row) in near and dims.stride(offset, column) not in (0, *near)

@@ -24,7 +24,7 @@ from kilnc.te.expr import (
 
 # isort: split
 # `expr` comes first, since it completes the cycle with the modules below.
-from kilnc.te.analysis import cost, factors
+from kilnc.te.analysis import checks_indices, cost, factors
 from kilnc.te.functions import absolute as abs
 from kilnc.te.functions import (
     cast,
@@ -151,6 +151,7 @@ __all__ += [
     "apply",
     "as_dim",
     "as_expr",
+    "checks_indices",
     "choose",
     "cost",
     "defined_as",

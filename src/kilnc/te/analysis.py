@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kilnc.te.expr import Apply, Expr, Load, Reduce
+from kilnc.te.expr import Apply, Expr, Load, Lookup, Reduce
 from kilnc.te.primitives import PRIMITIVES
 from kilnc.te.rewrite import walk
 
@@ -18,6 +18,10 @@ def factors(term: Expr) -> tuple[Load, Load] | None:
     if isinstance(left, Load) and isinstance(right, Load) and left is not right:
         return left, right
     return None
+
+
+def checks_indices(value: Expr) -> bool:
+    return any(isinstance(atom, Lookup) for atom in value.atoms)
 
 
 def cost(value: Expr) -> int:

@@ -61,12 +61,10 @@ class _Access:
         """How many lanes can be loaded at once along `loop`, and their stride. None may be."""
         count = self.draft.target.lanes
         while count >= 2:
-            tile, lane = (
-                Variable("tile", dims.ceil_div(loop.axis.extent, count)),
-                Variable("lane", count),
-            )
             stride = dims.stride(self.offset, loop.axis)
             if stride is None:
+                tile = Variable("tile", dims.ceil_div(loop.axis.extent, count))
+                lane = Variable("lane", count)
                 tiled = dims.substitute(self.offset, {loop.axis: tile.dim * count + lane.dim})
                 stride = dims.stride(tiled, lane)
             if stride is not None:
@@ -76,14 +74,11 @@ class _Access:
         return 0, 0
 
     def is_in_order(self, loops: list[Loop]) -> bool:
-        distances = [
-            distance
-            for loop in reversed(loops)
-            for shift in range(
-                min(self.draft.estimate(loop.axis.extent) - 1, _LONGEST_PROBE).bit_length()
-            )
-            if (distance := self.distance(loop, 1 << shift))
-        ]
+        distances = []
+        for loop in reversed(loops):
+            longest = min(self.draft.estimate(loop.axis.extent) - 1, _LONGEST_PROBE)
+            distances += [self.distance(loop, 1 << shift) for shift in range(longest.bit_length())]
+        distances = [distance for distance in distances if distance]
         return distances == sorted(distances)
 
 
@@ -166,11 +161,7 @@ def _split_blocks(draft: Draft, stage: Stage, block: Block, source: _Access) -> 
 
 def _sources(draft: Draft, stage: Stage) -> dict[te.Load, _Access]:
     """The loads whose places are known beforehand, the largest first."""
-    loads = (
-        []
-        if any(isinstance(atom, te.Lookup) for atom in stage.value.atoms)
-        else list(stage.value.loads)
-    )
+    loads = [] if te.checks_indices(stage.value) else list(stage.value.loads)
     loads.sort(key=lambda load: -draft.volume(axis for axis in stage.axes if axis in load.atoms))
     return {load: _Access.of(draft, load.source, load.indices) for load in loads}
 
