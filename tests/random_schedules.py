@@ -29,7 +29,7 @@ def random_step(random, nest, number):
             steps.Vectorize(stage.name, names[-1]),
             steps.RFactor(stage.name, names[-1]),
             steps.SplitReduction(stage.name, loop, pick(random, [2, 3, 8]), f"parts{number}"),
-            steps.Stream(stage.name),
+            steps.Stream(stage.name, 0, pick(random, [16, 64])),
             steps.Inline(stage.name),
             steps.CacheRead(stage.name, pick(random, sources), f"read{number}"),
             steps.CacheWrite(stage.name, f"write{number}"),

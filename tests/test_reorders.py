@@ -206,14 +206,15 @@ def test_groups_share_a_scale_and_a_zero_point():
     assert out.view(np.float32).tolist() == [0, 0, 2, 20, 400, 4000, 600, 6000]
 
 
-@pytest.mark.parametrize("start", [0, 4])
-def test_a_result_too_large_for_the_caches(start):
+@pytest.mark.parametrize("start", [0, 4, 16])
+@pytest.mark.parametrize("dtag", ["ba", "Ab16a"])
+def test_a_result_too_large_for_the_caches(start, dtag):
     """Whether or not it is aligned, which decides how it is stored."""
     src = np.arange(1801 * 1792, dtype=np.int32).reshape(1792, 1801)
     out = memory.aligned_bytes(src.nbytes + start)[start:]
-    move = Reorder(src.shape, "ab", "ba", "s32", "s32")
+    move = Reorder(src.shape, "ab", dtag, "s32", "s32")
     assert "nontemporal" in move.show("llvm")
-    assert (move(src, out).view(np.int32) == src.T.ravel()).all()
+    assert np.array_equal(move(src, out), Memory(src.shape, "s32", Tag.parse(dtag)).holding(src))
 
 
 def test_one_kernel_serves_all_sizes_and_ranks():

@@ -11,9 +11,9 @@ from kilnc import dims
 from kilnc.codegen.builder import Builder, Value, alignment
 from kilnc.codegen.conversions import from_memory, memory_type, register_type, to_memory
 from kilnc.codegen.indices import Indices
-from kilnc.dims import Condition, Dim, Variable
+from kilnc.dims import Dim, Variable
 from kilnc.dtypes import DType
-from kilnc.loops.ir import MOST_INTERLEAVED, Buffer, Scope
+from kilnc.loops.ir import MOST_INTERLEAVED, Buffer, Scope, Streaming
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Memory:
         dtype: DType,
         value: Value,
         lanes: Lanes,
-        streams: Condition = dims.NEVER,
+        streams: Streaming | None = None,
     ) -> None:
         builder, mask = self.builder, lanes.mask
         base, stride = _split(offset, lanes)
@@ -88,7 +88,12 @@ class Memory:
             self._masked("scatter", stored, address, arguments, "void")
 
     def store_interleaved(
-        self, buffer: Buffer, offset: Dim, parts: list[Value], lanes: Lanes, streams: Condition
+        self,
+        buffer: Buffer,
+        offset: Dim,
+        parts: list[Value],
+        lanes: Lanes,
+        streams: Streaming | None,
     ) -> None:
         builder, count, mask = self.builder, lanes.count, lanes.mask
         vectors = [to_memory(builder.splat(part, count), buffer.dtype) for part in parts]
@@ -105,20 +110,21 @@ class Memory:
         self._store_run(stored, self._address(buffer, _split(offset, lanes)[0]), mask, streams)
 
     def _store_run(
-        self, stored: Value, address: Value, mask: Value | None, streams: Condition = dims.NEVER
+        self, stored: Value, address: Value, mask: Value | None, streams: Streaming | None = None
     ) -> None:
-        builder, width = self.builder, self.builder.module.target.vector_bytes
+        builder = self.builder
+        width = min(streams.piece, builder.module.target.vector_bytes) if streams else 1
         if mask is not None:
             if self._has_masks and not stored.is_float:
                 mask = mask & self._opaque_truth
             self._masked("store", stored, address, [stored, address, mask], "void")
-        elif streams.never or stored.lanes * alignment(stored.element) % width:
+        elif not streams or streams.when.never or stored.lanes * alignment(stored.element) % width:
             builder.store(stored, address)
         else:
             self.has_streamed = True
             is_aligned = (address.to("ptrtoint", "i64") & width - 1).equals(0)
             builder.branch(
-                is_aligned & self.indices.condition(streams),
+                is_aligned & self.indices.condition(streams.when),
                 lambda: builder.emit(
                     f"store {stored}, {address}, align {width}, !nontemporal !{{i32 1}}"
                 ),

@@ -88,6 +88,14 @@ class Allocate:
 
 
 @dataclass(frozen=True)
+class Streaming:
+    """Whole vectors go past the caches, in pieces of so many bytes if they are so aligned."""
+
+    when: Condition  # On sizes.
+    piece: int
+
+
+@dataclass(frozen=True)
 class Store:
     """`buffer[offset] = value`, or with a way to `combine` them, `buffer[offset] += value`.
 
@@ -102,7 +110,7 @@ class Store:
     combine: te.Combiner | None = None
     strict: bool = False
     partial: bool = False  # The lanes hold partial results, so masked ones must keep theirs.
-    streams: Condition = dims.NEVER  # On sizes: when whole, aligned vectors go past the caches.
+    streams: Streaming | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from kilnc import dims, te
 from kilnc.dims import Dim, Shape, Variable
 from kilnc.errors import ScheduleError
 from kilnc.layout import Layout, Tag
-from kilnc.loops.ir import Kind
+from kilnc.loops.ir import Kind, Streaming
 from kilnc.schedule.definition import Definition
 
 
@@ -45,7 +45,7 @@ class Stage:
     loops: list[Loop] = field(default_factory=list)  # Outermost first.
     site: Loop | None = None  # The loop of another stage that it is computed in.
     tag: Tag | None = None
-    streams: dims.Condition = dims.NEVER  # When its stores go past the caches.
+    streams: Streaming | None = None
     needed: dims.Condition = (
         dims.ALWAYS
     )  # Otherwise it is unread, and its own reads may be invalid.

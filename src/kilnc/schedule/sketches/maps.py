@@ -18,12 +18,15 @@ from kilnc.schedule.sketches.units import (
     index_uses,
     merge_reduce_loops,
 )
+from kilnc.target import CACHE_LINE
 
 # In scalar operations. Handing work to the pool costs about as much as the first.
 WORTH_THREADS = 1 << 15
 _TASK_WORK = 1 << 12
 _GATHER_COST = 4
 _LARGEST_CACHED = 12 << 20  # Bytes of a result. Its inputs need room too.
+_USUAL_ALIGNMENT = 16  # All that malloc, and so NumPy, promises.
+_LONG_ROW = 1024
 
 
 def sketch_map(draft: Draft, unit: Unit) -> None:
@@ -55,19 +58,21 @@ def sketch_map(draft: Draft, unit: Unit) -> None:
     draft.parallelize(stage, tasks)
     if lanes:
         draft.vectorize(stage, lanes)
-        stream_if_large(draft, stage)
+        is_long = len(loops) == 1 or dims.limits(lanes.axis.extent)[0] >= _LONG_ROW
+        stream_if_large(draft, stage, is_long)
     if sums is not None:
         around = unit.outer + tasks + serial
         draft.compute_at(sums, around[-1] if around else stage.site)
         _nest_reduction(draft, unit, sums, summed, lanes, across)
 
 
-def stream_if_large(draft: Draft, stage: Stage) -> None:
+def stream_if_large(draft: Draft, stage: Stage, in_long_runs: bool) -> None:
     """A result that no cache would keep for its reader had better not be fetched to be written."""
     size = dims.product(stage.tensor.shape) * stage.tensor.dtype.bytes
     may_be_large = draft.nest.is_output(stage) and dims.limits(size)[1] >= _LARGEST_CACHED
     if may_be_large and draft.decide(f"{stage.name}.stream", stage.site is None):
-        draft.do(steps.Stream(stage.name, _LARGEST_CACHED))
+        piece = _USUAL_ALIGNMENT if in_long_runs else CACHE_LINE
+        draft.do(steps.Stream(stage.name, _LARGEST_CACHED, piece))
 
 
 def merge_contiguous(draft: Draft, unit: Unit, loops: list[Loop]) -> list[Loop]:

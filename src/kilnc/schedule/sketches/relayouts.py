@@ -117,6 +117,7 @@ def sketch_relayout(draft: Draft, unit: Unit) -> bool:
     direct = turns[0] if not parts and _may_store_squares(draft, stage, turns) else None
     copies = [] if direct else [_copy(draft, stage, turn.load) for turn in turns]
 
+    in_long_runs = _writes_long_runs(result, block, column, direct)
     tasks = _split_blocks(draft, stage, block, leader)
     inner = [loop_of(stage, loop.axis) for loop in loops if block[loop] > 1 and loop not in parts]
     inner[-1], lanes = draft.split(stage, inner[-1], width, "tile")
@@ -133,7 +134,7 @@ def sketch_relayout(draft: Draft, unit: Unit) -> bool:
     for loop in unrolled:
         draft.unroll(stage, loop)
     draft.vectorize(stage, lanes)
-    stream_if_large(draft, stage)
+    stream_if_large(draft, stage, in_long_runs)
     for copy, turn in zip(copies, turns, strict=False):
         _nest_squares(draft, copy, turn, column)
         draft.compute_at(copy, tasks[-1] if tasks else None)
@@ -146,6 +147,15 @@ def _may_store_squares(draft: Draft, stage: Stage, turns: list[_Turn]) -> bool:
         return False
     is_small = not draft.definition.sizes and not te.guarded_loads(stage.value)
     return is_small and draft.decide(f"{stage.name}.direct", te.cost(stage.value) <= _SHORT_BODY)
+
+
+def _writes_long_runs(result: _Access, block: Block, column: Loop, direct: _Turn | None) -> bool:
+    """Whether stores follow one another through memory, whatever the sizes."""
+    lanes = result.draft.target.lanes
+    if direct and result.distance(direct.rows[0], 1) > lanes * result.element_bytes:
+        return False
+    gaps = (result.distance(loop, size) for loop, size in block.items() if size != loop.axis.extent)
+    return isinstance(column.axis.extent, int) and min(gaps, default=0) >= 16 * CACHE_LINE
 
 
 def _split_blocks(draft: Draft, stage: Stage, block: Block, source: _Access) -> list[Loop]:

@@ -8,8 +8,10 @@ from kilnc import dims, te
 from kilnc.dims import Atom, Dim, Variable
 from kilnc.errors import ScheduleError
 from kilnc.layout import Layout, Tag
+from kilnc.loops.ir import Streaming
 from kilnc.schedule.nest import Loop, Nest, Stage
 from kilnc.schedule.steps.base import Step, check_unclaimed
+from kilnc.target import CACHE_LINE
 
 _MOST_PARTS = 1 << 20
 
@@ -222,10 +224,15 @@ class StoreAs(Step, verb="store_as"):
 
 @dataclass(frozen=True)
 class Stream(Step, verb="stream"):
-    """An output of `least_bytes` or more is written past the caches, and so is not fetched."""
+    """An output of `least_bytes` or more is written past the caches, and so is not fetched.
+
+    That takes addresses that are multiples of `piece`. Pieces of a cache line are only quick if its
+    other pieces follow at once.
+    """
 
     stage: str
     least_bytes: int = 0
+    piece: int = CACHE_LINE
 
     def apply(self, nest: Nest) -> None:
         stage = nest.stage(self.stage)
@@ -234,8 +241,10 @@ class Stream(Step, verb="stream"):
                 f"Cannot stream {self.stage!r}, which is read again. Stream an output, after "
                 "cache_write if it is a reduction."
             )
+        if self.piece not in (16, 32, 64):
+            raise ScheduleError(f"Cannot stream in pieces of {self.piece} bytes: use 16, 32 or 64.")
         size = dims.product(stage.tensor.shape) * stage.tensor.dtype.bytes
-        stage.streams = dims.at_least(size, min(self.least_bytes, 1 << 62))
+        stage.streams = Streaming(dims.at_least(size, min(self.least_bytes, 1 << 62)), self.piece)
 
 
 @dataclass(frozen=True)
