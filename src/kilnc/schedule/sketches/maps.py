@@ -49,7 +49,13 @@ def sketch_map(draft: Draft, unit: Unit) -> None:
     if summed and loops and not across and is_worth_sweeping(draft, unit, loops[-1], summed[-1]):
         sweep(draft, unit, loops, summed)
         return
-    lanes = None
+    lanes = rows = None
+    if across and loops and unit.is_root and (count := _rows_together(draft, unit, summed[-1])):
+        loops.sort(key=lambda loop: -distance(draft, offsets, loop.axis))
+        draft.reorder(stage, loops)
+        extent = extents[loops[-1]]
+        loops[-1], rows = draft.split(stage, loops[-1], count, "rows")
+        extents[loops[-1]], work = math.ceil(extent / count), work * min(count, extent)
     if loops and not across:
         width = _vector_width(draft, stage, sums, extent := extents[loops[-1]])
         loops[-1], lanes = draft.split(stage, loops[-1], width, "tile")
@@ -63,7 +69,13 @@ def sketch_map(draft: Draft, unit: Unit) -> None:
     if sums is not None:
         around = unit.outer + tasks + serial
         draft.compute_at(sums, around[-1] if around else stage.site)
-        _nest_reduction(draft, unit, sums, summed, lanes, across)
+        _nest_reduction(draft, unit, sums, summed, lanes or rows, across)
+
+
+def _rows_together(draft: Draft, unit: Unit, summed: Loop) -> int:
+    """Long rows are read from memory several at once, which one stream would not keep busy."""
+    is_long = draft.estimate(summed.axis.extent) >= _LONG_ROW
+    return draft.choose(f"{unit.result.name}.rows", (0, 4, 8), lambda count: count != 4 * is_long)
 
 
 def stream_if_large(draft: Draft, stage: Stage, in_long_runs: bool) -> None:
@@ -172,16 +184,19 @@ def _tasks(
 
 
 def _nest_reduction(
-    draft: Draft, unit: Unit, sums: Stage, summed: list[Loop], vector: Loop | None, across: bool
+    draft: Draft, unit: Unit, sums: Stage, summed: list[Loop], inner: Loop | None, across: bool
 ) -> None:
-    kept = [loop for loop in sums.loops if not sums.reduces(loop)]
+    """`inner` is the result's innermost tile: its lanes, or `across` the terms its rows."""
+    tile = [loop_of(sums, unit.partner(inner.axis))] if inner else []
+    kept = [loop for loop in sums.loops if not sums.reduces(loop) and loop not in tile]
     if across:
-        terms = draft.estimate(summed[-1].axis.extent)
-        width = _vector_width(draft, sums, sums, terms)
+        width = _vector_width(draft, sums, sums, draft.estimate(summed[-1].axis.extent))
+        width = min(width, 2 * draft.target.lanes) if inner else width
         outer, lanes = draft.split(sums, summed[-1], width, "tile")
-        draft.reorder(sums, [*kept, *summed[:-1], outer, lanes])
+        draft.reorder(sums, [*kept, *summed[:-1], outer, *tile, lanes])
+        for row in tile:
+            draft.unroll(sums, row)
         draft.vectorize(sums, lanes)
-    elif vector is not None:
-        lanes = loop_of(sums, unit.partner(vector.axis))
-        draft.reorder(sums, [*(loop for loop in kept if loop is not lanes), *summed, lanes])
-        draft.vectorize(sums, lanes)
+    elif tile:
+        draft.reorder(sums, [*kept, *summed, *tile])
+        draft.vectorize(sums, *tile)
