@@ -2,7 +2,8 @@
 
     python examples/operator_library.py operators.kops
 
-`array_functions.py` puts it to use. Every size is open, so a kernel serves any shape of its rank.
+That takes about a minute, and `array_functions.py` puts the result to use. Every size is open, so a
+kernel serves any shape of its rank.
 """
 
 import sys

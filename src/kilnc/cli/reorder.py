@@ -19,12 +19,13 @@ def reorder(context: typer.Context, json: options.JsonOption = False) -> None:
 
     kilnc reorder --sdt=f32 --ddt=s8,u8 --stag=nchw --dtag=nhwc,nChw16c 2x19x5x5
 
-    Problems: --sdt --ddt --stag --dtag --strides --oflag --runtime-dim-mask --attr-scales
-    --attr-zero-points --attr-post-ops --ctx-init --ctx-exe. Each is written --name=A,B and holds
-    for the sizes after it, until --reset.
+    A problem is its sizes. These take lists, and hold until --reset:
+    --sdt --ddt --stag --dtag --strides --oflag --runtime-dim-mask
+    --attr-scales --attr-zero-points --attr-post-ops --ctx-init --ctx-exe
 
-    Running: --batch=FILE, --match=REGEX, --canonical, and --mode=C (check), P (also time), F (time
-    quickly), R (run), I (build), L (list) or B (run twice and compare).
+    --mode is C (check), P (also time), F (time quickly), R (run), I (build),
+    L (list) or B (compare two runs). Also: --batch=FILE --match=REGEX
+    --canonical --max-ms-per-prb=N --perf-template=TEXT
     """
     from kilnc.benchdnn.options import parse_tests
     from kilnc.benchdnn.reports import summary
