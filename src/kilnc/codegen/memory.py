@@ -134,7 +134,7 @@ class Memory:
     @cached_property
     def _opaque_truth(self) -> Value:
         """Hides a mask from LLVM 22. If it sees just one lane in a store that narrows integers, it
-        stores that lane unnarrowed, over its neighbours (llvm-project issue 179489)."""
+        stores that lane unnarrowed, over its neighbours (LLVM's bug 179489)."""
         builder, place = self.builder, self.builder.variable("i1")
         with builder.at(builder.entry):
             builder.store(builder.constant(1, "i1"), place)
