@@ -229,3 +229,11 @@ def test_a_minus_one_beside_a_computed_size(how):
     }[how]()
     proto = b.model(b.Softmax(b.Reshape(x, b.Concat(size, [-1], axis=0))))
     assert_matches_reference(proto, *({"x": normal(random, rows, 12)} for rows in (1, 2, 5, 8)))
+
+
+def test_a_padding_that_crops_all_of_its_input():
+    b = Builder()
+    padded = b.Pad(b.input("x", (2, 3)), np.array([0, -3, 0, 2]), b.input("filler", ()))
+    feeds = {"x": np.ones((2, 3), np.float32), "filler": np.array(5, np.float32)}
+    (out,) = kilnc.compile(b.model(padded)).run(feeds).values()
+    assert out.tolist() == [[5, 5], [5, 5]]

@@ -183,8 +183,8 @@ def _view_order(view: Operation, source_order: Order) -> Order:
     output, (source, *_) = view.instance.output, view.instance.inputs
     assert output.body is not None
     plain = tuple(range(view.rank))
-    if not output.body.loads:
-        return plain
+    if not output.body.loads or output.body.loads[0].source is not source:
+        return plain  # Such as a padding that crops everything, and reads only its filler.
     offset = Layout.dense(source.shape, Tag(source_order)).offset(output.body.loads[0].indices)
     strides = {
         at: dims.stride(offset, axis) for at, axis in enumerate(output.axes) if axis.extent != 1
