@@ -23,7 +23,7 @@ race: $(VENV)/.backends
 	$(BIN)/python benchmarks/race.py $(ARGS)
 
 race-kernels: $(VENV)/.benchmarks
-	$(BIN)/python benchmarks/kernels.py $(ARGS)
+	$(BIN)/python benchmarks/expressions.py $(ARGS)
 
 race-reorders: $(VENV)/.product
 	$(BIN)/python benchmarks/reorders.py $(ARGS)
