@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from kilnc.errors import (
     ArtifactError,
+    BudgetError,
+    ConfigurationError,
     ExpressionError,
     InputError,
     KilnError,
@@ -23,6 +25,7 @@ from kilnc.version import __version__
 if TYPE_CHECKING:
     from kilnc import te
     from kilnc.api import compile
+    from kilnc.compression import Compressed, Encoding, compress, register_method, track
     from kilnc.dtypes import ALL_TYPES, FLOAT_TYPES, INTEGER_TYPES
     from kilnc.kernels import BuiltKernel, Reorder, build, build_library, defop
     from kilnc.runtime import (
@@ -42,7 +45,11 @@ __all__ = [
     "FLOAT_TYPES",
     "INTEGER_TYPES",
     "ArtifactError",
+    "BudgetError",
     "BuiltKernel",
+    "Compressed",
+    "ConfigurationError",
+    "Encoding",
     "ExpressionError",
     "InputError",
     "KilnError",
@@ -61,16 +68,19 @@ __all__ = [
     "build",
     "build_library",
     "compile",
+    "compress",
     "defop",
     "load",
     "load_library",
     "merge_axes",
+    "register_method",
     "steps",
     "te",
+    "track",
 ]
 
 # Each is asked in turn for a name, so the lighter come first.
-_HOMES = ("dtypes", "runtime", "schedule", "kernels", "api")
+_HOMES = ("dtypes", "runtime", "schedule", "kernels", "api", "compression")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,11 @@
 """Everything a user can get wrong is reported as a `KilnError`."""
 
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+_MOST_LISTED = 12
+
 
 class KilnError(Exception):
     """The base of every error that a model, an input, a file or an argument can cause."""
@@ -29,5 +35,32 @@ class ScheduleError(KilnError):
     """A schedule step is illegal for the kernel it is applied to."""
 
 
+class ConfigurationError(KilnError):
+    """A compression strategy, a plan or an option is malformed, or does not fit the model."""
+
+
+class BudgetError(KilnError):
+    """An accuracy budget cannot be met. `result` is the nearest that was reached."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message)
+        self.result = result
+
+
 class KilnWarning(UserWarning):
     """The result is right, but it was not made in the way that was asked for."""
+
+
+def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """What a misspelt name may have been meant to be."""
+    by_lower = {option.lower(): option for option in known}
+    close = difflib.get_close_matches(str(name).lower(), by_lower, 1, cutoff)
+    return by_lower[close[0]] if close else None
+
+
+def unknown(noun: str, name: object, known: Iterable[str]) -> str:
+    """A message with the nearest valid name, or with all of them if none is near."""
+    options = list(dict.fromkeys(known))
+    close = nearest(name, options, 0.6 if len(options) <= _MOST_LISTED else 0)
+    hint = f"Did you mean {close!r}?" if close else f"Choose from: {', '.join(options)}."
+    return f"Unknown {noun} {name!r}. {hint if options else 'There are none.'}"

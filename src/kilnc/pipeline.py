@@ -9,11 +9,12 @@ from itertools import chain
 from kilnc import dims
 from kilnc.codegen import machine
 from kilnc.codegen.driver import emit_driver
-from kilnc.graph import Graph, Node, algebra
+from kilnc.graph import Graph, Node, algebra, quantization
 from kilnc.graph.calls import Call, KernelLibrary
 from kilnc.graph.constants import Evaluator, pack_weights, plan_weights
 from kilnc.graph.convolutions import winograd_rule
 from kilnc.graph.fusion import fuse
+from kilnc.graph.integers import integer_product_rule
 from kilnc.graph.layouts import choose_layouts
 from kilnc.graph.precision import round_products
 from kilnc.graph.program import Program, sequence
@@ -44,8 +45,16 @@ def compile_graph(
     nodes: Sequence[str] = (),
     folded_inputs: Sequence[str] = (),
     progress: Progress = lambda *_: None,
+    literal: bool = False,
 ) -> Compilation:
+    """If `literal`, quantized operators run one by one as they are defined, with no shortcuts."""
+    if not literal:
+        # First, since the rules below would fold factors into weights that must stay integers.
+        graph = rewrite(graph, quantization.EXACT_RULES)
+        graph = rewrite(graph, [integer_product_rule(target)])
     graph = rewrite(graph, algebra.RULES)
+    if not literal:
+        graph = rewrite(graph, quantization.ROUNDING_RULES)
     graph = prune_rows(graph)
     # After the rules above, which fold batch norms into weights that are still 3 x 3.
     graph = rewrite(graph, [winograd_rule(target, bfloat16)])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import platform
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -32,6 +33,7 @@ class Dot:
     result: DType
     rows: int = 1
     words: int = 1
+    accumulates: bool = True  # Otherwise an addition follows it, which takes one more register.
 
     @property
     def group(self) -> int:
@@ -64,8 +66,13 @@ class Target:
         return self.vector_bytes // self.lane_bytes
 
     def dot(self, left: DType, right: DType, result: DType, matrix: bool = False) -> Dot | None:
-        wanted = (left, right), result, matrix
-        return next((d for d in self.dots if (d.operands, d.result, d.rows > 1) == wanted), None)
+        """A vector instruction takes its operands in either order."""
+        orders = [(left, right)] if matrix else [(left, right), (right, left)]
+        suited = (dot for dot in self.dots if (dot.result, dot.rows > 1) == (result, matrix))
+        return next((dot for dot in suited if dot.operands in orders), None)
+
+    def dots_on(self, types: Collection[DType]) -> list[Dot]:
+        return [dot for dot in self.dots if dot.operands[0] in types]
 
     @property
     def has_bfloat16(self) -> bool:
@@ -87,20 +94,36 @@ _V2 = ("cx16", "popcnt", "sahf", "sse3", "ssse3", "sse4.1", "sse4.2")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
 _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 
-_BF16 = (*_V4, "avx512bf16")
-_AMX = (*_BF16, "amx-tile", "amx-bf16")
+_VNNI = (*_V4, "avx512vnni")
+_BF16 = (*_VNNI, "avx512bf16")
+_AMX = (*_BF16, "amx-tile", "amx-bf16", "amx-int8")
 
-_AVX512 = Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, True, level2_bytes=1 << 20)
-_VECTOR_DOT = Dot("vdpbf16ps", (dtypes.bfloat16, dtypes.bfloat16), dtypes.float32)
-_MATRIX_DOT = replace(_VECTOR_DOT, name="tdpbf16ps", rows=16, words=16)
+_ON_INT16 = Dot("pmaddwd", (dtypes.int16, dtypes.int16), dtypes.int32, accumulates=False)
+_ON_BYTES = Dot("vpdpbusd", (dtypes.uint8, dtypes.int8), dtypes.int32)
+_ON_BFLOAT16 = Dot("vdpbf16ps", (dtypes.bfloat16, dtypes.bfloat16), dtypes.float32)
+_VNNI_DOTS = (_ON_INT16, _ON_BYTES)
+_BF16_DOTS = (*_VNNI_DOTS, _ON_BFLOAT16)
+_AMX_DOTS = (
+    *_BF16_DOTS,
+    replace(_ON_BYTES, name="tdpbusd", rows=16, words=16),
+    replace(_ON_BFLOAT16, name="tdpbf16ps", rows=16, words=16),
+)
+
+_SSE = Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 16, False, (_ON_INT16,))
+_AVX2 = Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 16, True, (_ON_INT16,))
+_AVX512 = Target(
+    "x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, True, (_ON_INT16,), level2_bytes=1 << 20
+)
 
 # Best first.
 LEVELS = (
-    replace(_AVX512, name="x86-64-v4-amx", features=_AMX, dots=(_VECTOR_DOT, _MATRIX_DOT)),
-    replace(_AVX512, name="x86-64-v4-bf16", features=_BF16, dots=(_VECTOR_DOT,)),
+    replace(_AVX512, name="x86-64-v4-amx", features=_AMX, dots=_AMX_DOTS),
+    replace(_AVX512, name="x86-64-v4-bf16", features=_BF16, dots=_BF16_DOTS),
+    replace(_AVX512, name="x86-64-v4-vnni", features=_VNNI, dots=_VNNI_DOTS),
     _AVX512,
-    Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 16, True),
-    Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 16, False),
+    replace(_AVX2, name="x86-64-v3-vnni", features=(*_V3, "avxvnni"), dots=_VNNI_DOTS),
+    _AVX2,
+    _SSE,
     Target("aarch64", "aarch64", "generic", (), 16, 32, True),
 )
 
@@ -155,15 +178,18 @@ def _host_caches() -> dict[str, int]:
     return sizes
 
 
-def find_target(name: str = "host", threads: int = 1, dots: bool = False) -> Target:
+def find_target(name: str = "host", threads: int = 1, dots: Collection[DType] = ()) -> Target:
     """The target called `name`. One that runs here is tuned to this machine's caches.
 
-    The host includes its dot instructions only if asked: code without them runs on more machines.
+    The host is the plainest level that has its best dot instructions on the types in `dots`: code
+    without the others runs on more machines.
     """
     known = {target.name: target for target in (*LEVELS, portable())}
     if name == "host":
-        candidates = (target for target in known.values() if dots or not target.dots)
-        target = next(target for target in candidates if not target.missing_features())
+        best = next(target for target in known.values() if not target.missing_features())
+        wanted = best.cpu, best.dots_on(dots)
+        alike = (level for level in known.values() if (level.cpu, level.dots_on(dots)) == wanted)
+        target = min(alike, key=lambda level: len(level.features))
     elif name in known:
         target = known[name]
     else:

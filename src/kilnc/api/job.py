@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kilnc import frontend, pipeline
+from kilnc import dtypes, frontend, pipeline
 from kilnc.dtypes import Array
 from kilnc.errors import KilnWarning, UnsupportedError
 from kilnc.frontend.inputs import Shapes
@@ -22,6 +22,7 @@ class Job:
     shapes: Shapes
     target: Target
     bfloat16: bool = False
+    literal: bool = False  # Quantized operators run as they are defined, with no integer kernels.
 
     @staticmethod
     def of(
@@ -37,8 +38,9 @@ class Job:
         if backends is not None and backends not in ("native", ["native"], ("native",)):
             raise UnsupportedError(f"The backends {backends!r} are not supported. Use ['native'].")
         name, bfloat16 = str(target).lower(), precision == "bf16"
-        described = find_target(name, thread_count(threads), dots=bfloat16)
         source = frontend.read_source(model)
+        narrow = [dtypes.bfloat16] * bfloat16 + [dtypes.uint8] * frontend.is_quantized(source.proto)
+        described = find_target(name, thread_count(threads), narrow)
         if bfloat16 and not described.has_bfloat16:
             warnings.warn(_without_bfloat16(name), KilnWarning, stacklevel=3)
         shapes = {} if shapes is None else shapes
@@ -67,6 +69,7 @@ class Job:
                 imported.nodes,
                 folded,
                 progress,
+                self.literal,
             )
 
 

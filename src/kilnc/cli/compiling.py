@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
+from kilnc.archives import read_arrays, write_arrays
 from kilnc.cli import options
-from kilnc.cli.feeds import describe, read_arrays, write_arrays
+from kilnc.cli.feeds import describe
 from kilnc.cli.options import Request, parse_shapes, refuse_to_overwrite
 from kilnc.cli.output import print_json, printable
 from kilnc.errors import KilnError

@@ -2,45 +2,17 @@
 
 from __future__ import annotations
 
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from kilnc import dims, dtypes
+from kilnc.archives import read_arrays
 from kilnc.dtypes import Array
-from kilnc.errors import InputError, KilnError
+from kilnc.errors import InputError
 from kilnc.runtime import Model, TensorSpec
 from kilnc.runtime.arguments import bind_sizes, check_names
-from kilnc.runtime.files import replacing
-
-
-def read_arrays(path: Path) -> dict[str, Array]:
-    try:
-        with path.open("rb") as file:
-            if not zipfile.is_zipfile(file):
-                raise InputError(
-                    f"{path} is not an .npz file, or is truncated. Write one with numpy.savez."
-                )
-        with np.load(path, allow_pickle=False) as archive:
-            return {name: archive[name] for name in archive.files}
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} does not hold plain arrays: {error}") from None
-
-
-def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """As `numpy.savez` does, which cannot take arrays named like its own parameters."""
-    try:
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
-    except OSError as error:
-        raise KilnError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def feeds_for(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from kilnc.codegen.builder import Value
+from kilnc.target import WORD
 
 _LANES = 16
 
@@ -23,4 +24,24 @@ def vcvtneps2bf16(value: Value) -> Value:
     return narrow.to("bitcast", "i16").resized(value.lanes)
 
 
-DOTS = {"vdpbf16ps": vdpbf16ps}
+def _register_lanes(value: Value) -> int:
+    return value.builder.module.target.vector_bytes // WORD
+
+
+def vpdpbusd(sums: Value, unsigned: Value, signed: Value) -> Value:
+    """Each lane of `sums`, plus the four products of the bytes in that lane. It never saturates."""
+    lanes = _register_lanes(sums)
+    fours = (word.resized(lanes).reinterpreted("i8", 4 * lanes) for word in (unsigned, signed))
+    name = f"@llvm.x86.avx512.vpdpbusd.{32 * lanes}"
+    return sums.builder.call(name, "i32", [sums.resized(lanes), *fours], lanes).resized(sums.lanes)
+
+
+def pmaddwd(sums: Value, left: Value, right: Value) -> Value:
+    """Likewise for pairs of int16. With VNNI, LLVM makes one instruction of it and the addition."""
+    lanes = _register_lanes(sums)
+    pairs = [word.resized(lanes).reinterpreted("i16", 2 * lanes) for word in (left, right)]
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+    return sums + sums.builder.call(f"@llvm.x86.{name}", "i32", pairs, lanes).resized(sums.lanes)
+
+
+DOTS = {dot.__name__: dot for dot in (vdpbf16ps, vpdpbusd, pmaddwd)}

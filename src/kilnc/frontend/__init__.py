@@ -1,7 +1,7 @@
 """ONNX to graph: reading the file, then one table entry for each operator and range of opsets."""
 
 from kilnc.frontend.context import NeedsValues
-from kilnc.frontend.importer import import_model, optional_inputs, required_inputs
+from kilnc.frontend.importer import import_model, is_quantized, optional_inputs, required_inputs
 from kilnc.frontend.source import ModelSource, Source, read_source
 
 __all__ = [
@@ -9,6 +9,7 @@ __all__ = [
     "NeedsValues",
     "Source",
     "import_model",
+    "is_quantized",
     "optional_inputs",
     "read_source",
     "required_inputs",

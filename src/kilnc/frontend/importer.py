@@ -10,11 +10,11 @@ import onnx
 
 from kilnc.dtypes import Array
 from kilnc.errors import KilnError, ModelError, UnsupportedError
-from kilnc.frontend import operators  # noqa: F401  (fills the table)
+from kilnc.frontend import operators
 from kilnc.frontend.context import Context
 from kilnc.frontend.inputs import Shapes, make_inputs
 from kilnc.frontend.source import Source
-from kilnc.frontend.table import Entry, find_entry
+from kilnc.frontend.table import TABLE, Entry, find_entry
 from kilnc.graph import Graph, Node, Operation, constant, topological
 from kilnc.graph.constants import Evaluator
 
@@ -25,6 +25,7 @@ _OLDEST_OPSET = 7  # Before it, broadcasting had other rules.
 class Imported:
     graph: Graph
     nodes: list[str]
+    tensors: Mapping[str, Node]  # By their names in the model.
 
 
 def node_name(node: onnx.NodeProto) -> str:
@@ -44,6 +45,18 @@ def required_inputs(proto: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
     return [info for info in proto.graph.input if info.name not in stored]
 
 
+def opset_of(proto: onnx.ModelProto) -> int:
+    return max((o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")), default=0)
+
+
+def is_quantized(proto: onnx.ModelProto) -> bool:
+    return any(
+        entry.translate.__module__ == operators.quantized.__name__
+        for node in proto.graph.node
+        for entry in TABLE.get(node.op_type, ())
+    )
+
+
 def import_model(
     source: Source,
     shapes: Shapes,
@@ -53,7 +66,7 @@ def import_model(
 ) -> Imported:
     """Inputs named in `values` become constants; optional ones named in `overridden` do not."""
     proto, values = source.proto, values or {}
-    nodes = _needed_nodes(proto.graph)
+    nodes = needed_nodes(proto.graph)
     entries = _find_entries(proto, nodes)
     infos = [
         *required_inputs(proto),
@@ -78,10 +91,10 @@ def import_model(
         known |= {name: result for name, result in zip(node.output, results, strict=False) if name}
     outputs = {info.name: value(info.name) for info in proto.graph.output}
     graph = Graph(tuple(inputs), outputs, context.defined_sizes, tuple(context.requirements))
-    return Imported(graph, list(map(node_name, proto.graph.node)))
+    return Imported(graph, list(map(node_name, proto.graph.node)), known)
 
 
-def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """Those that the outputs depend on, in an order in which they can run."""
     nodes = list(graph.node)
     producers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
@@ -94,7 +107,7 @@ def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 
 
 def _find_entries(proto: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> list[Entry]:
-    version = max((o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")), default=0)
+    version = opset_of(proto)
     if 0 < version < _OLDEST_OPSET:
         raise UnsupportedError(
             f"The model uses operator set {version}, and kilnc reads {_OLDEST_OPSET} and later. "
@@ -132,15 +145,14 @@ def _translate(
 ) -> list[Node]:
     context.node_name = name = node_name(node)
     where = f"Node {name!r} ({node.op_type})"
-    parameters = entry.signature.parameters
     wanted = max((at + 1 for at, output in enumerate(node.output) if output), default=0)
     extras = {"context": context, "outputs": len(node.output)}
     sizes_before = len(context.defined_sizes)
     try:
         attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
-        if unknown := sorted(set(attributes) - (set(parameters) - set(extras))):
+        if unknown := sorted(set(attributes) - (entry.keywords - set(extras))):
             raise UnsupportedError(f"The attribute {unknown[0]!r} is not supported.")
-        attributes |= {key: value for key, value in extras.items() if key in parameters}
+        attributes |= {key: value for key, value in extras.items() if key in entry.keywords}
         translated = entry.translate(*arguments, **attributes)
         results = [translated] if isinstance(translated, Node) else list(translated)
         if len(results) < wanted:

@@ -43,6 +43,13 @@ class Source:
     label: str  # For messages.
     path: Path | None = None  # External weights lie beside it.
 
+    @property
+    def files(self) -> list[Path]:
+        """The model's own, and those of its weights."""
+        if self.path is None:
+            return []
+        return [self.path, *(self.path.parent / one for one in _external_files(self.proto))]
+
     def constant(self, tensor: onnx.TensorProto) -> Constant:
         """Nothing is read yet, but a missing file is noticed now."""
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
@@ -92,6 +99,12 @@ def _relative(location: str) -> PurePosixPath | None:
     )
 
 
+def _external_files(proto: onnx.ModelProto) -> list[PurePosixPath]:
+    entries = (entry for tensor in proto.graph.initializer for entry in tensor.external_data)
+    locations = (_relative(entry.value) for entry in entries if entry.key == "location")
+    return [location for location in dict.fromkeys(locations) if location]
+
+
 def _inline_array(tensor: onnx.TensorProto, dtype: DType, shape: tuple[int, ...]) -> Array:
     try:
         return np.empty(shape, dtype.numpy) if 0 in shape else numpy_helper.to_array(tensor)
@@ -131,11 +144,8 @@ def read_source(source: ModelSource) -> Source:
         raise ModelError(f"{label} is a folder. Name the .onnx file in it.") from None
     except (OSError, ValueError) as error:
         raise ModelError(f"Cannot read {label}: {getattr(error, 'strerror', error)}.") from None
-    if remote:
-        entries = (entry for tensor in proto.graph.initializer for entry in tensor.external_data)
-        for location in {_relative(entry.value) for entry in entries if entry.key == "location"}:
-            if location:
-                _download(f"{label.rpartition('/')[0]}/{location}")
+    for location in _external_files(proto) if remote else ():
+        _download(f"{label.rpartition('/')[0]}/{location}")
     return Source(proto, label, path)
 
 

@@ -23,17 +23,25 @@ Function = TypeVar("Function", bound=Translate)
 class Entry:
     since: int
     translate: Translate
-    signature: inspect.Signature
+    keywords: frozenset[str]
 
 
 TABLE: dict[str, list[Entry]] = {}
 
 
-def operator(name: str, since: int = 1) -> Callable[[Function], Function]:
-    """The function serves from operator set `since` until another entry takes over."""
+def operator(
+    name: str, since: int = 1, attributes_of: Translate | None = None
+) -> Callable[[Function], Function]:
+    """The function serves from operator set `since` until another entry takes over.
+
+    It may take the `attributes_of` another function as well, to pass them on.
+    """
 
     def register(function: Function) -> Function:
-        TABLE.setdefault(name, []).append(Entry(since, function, inspect.signature(function)))
+        signatures = inspect.signature(function), inspect.signature(attributes_of or function)
+        parameters = (one for signature in signatures for one in signature.parameters.values())
+        keywords = frozenset(one.name for one in parameters if one.kind is one.KEYWORD_ONLY)
+        TABLE.setdefault(name, []).append(Entry(since, function, keywords))
         TABLE[name].sort(key=lambda entry: -entry.since)
         return function
 

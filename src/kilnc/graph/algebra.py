@@ -6,7 +6,6 @@ import math
 
 from kilnc import dims, ops
 from kilnc.graph.folding import apply
-from kilnc.graph.forms import Form
 from kilnc.graph.nodes import Graph, Node, Operation, constant
 from kilnc.graph.rewriting import Rule
 
@@ -78,7 +77,7 @@ def _unscaled(node: Node, graph: Graph) -> tuple[Node, float]:
     if graph.is_private(node) and isinstance(node, Operation):
         if (parts := scalar_factor(node)) and _is_moderate(parts[1]):
             return parts
-        if node.form is Form.VIEW and len(node.inputs) == 1:
+        if node.moves:
             source, factor = _unscaled(node.inputs[0], graph)
             return node.with_inputs([source]), factor
     return node, 1.0

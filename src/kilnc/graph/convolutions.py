@@ -20,7 +20,7 @@ def winograd_rule(target: Target, bfloat16: bool) -> Rule:
     """With `bfloat16`, its rival is a direct convolution in that type."""
     advantage = _LEAST_GAIN
     if bfloat16:
-        advantage *= max(dot.group * dot.rows for dot in target.dots)
+        advantage *= max(dot.group * dot.rows for dot in target.dots_on([dtypes.bfloat16]))
 
     def use_winograd(node: Operation, graph: Graph) -> Node | None:
         if not _is_eligible(node) or node in graph.results:

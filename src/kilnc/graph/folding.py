@@ -17,7 +17,6 @@ import numpy as np
 from kilnc import dims, ops, te
 from kilnc.dims import Shape
 from kilnc.dtypes import DType
-from kilnc.graph.forms import Form
 from kilnc.graph.nodes import SMALL, Node, Operation, constant
 
 _FEW_FLOATS = 8  # More than these are weights, which kernels compute faster.
@@ -60,7 +59,7 @@ def _count(shape: Shape) -> int:
 
 
 def _changes_nothing(node: Operation) -> bool:
-    if node.form is not Form.VIEW or len(node.inputs) != 1 or node.shape != node.inputs[0].shape:
+    if not node.moves or node.shape != node.inputs[0].shape:
         return False
     output, (source,) = node.instance.output, node.instance.inputs
     return output.body is source[[0 if axis.extent == 1 else axis.dim for axis in output.axes]]

@@ -120,6 +120,8 @@ def _absorb(node: Operation, reach: _Reach, placement: Placement) -> bool:
     group = reach.group
     if reach.sealed or len(group.members) >= _MOST_MEMBERS:
         return False
+    if group.anchored and node.is_a(ops.quantize, ops.requantize):
+        return False  # What it is made from cannot join, and would be larger to store.
     if node.form is Form.MAP:
         return (reach.once and group.rows is None) or _share_rows(reach, reach.axes, placement)
     anchors = node.form in (Form.CONTRACTION, Form.TRANSFORM)

@@ -14,7 +14,7 @@ from kilnc.dims import Dim, Shape
 from kilnc.graph.forms import Form
 from kilnc.graph.nodes import Graph, Node, Operation, topological
 from kilnc.layout import Layout, Tag
-from kilnc.target import CACHE_LINE
+from kilnc.target import CACHE_LINE, WORD
 
 Order = tuple[int, ...]
 
@@ -155,7 +155,9 @@ def _channels_last(rank: int) -> Order:
 def _wants_channels_last(node: Operation) -> bool:
     if not node.is_a(ops.convolve) or node.inputs[0].is_constant:
         return node.is_a(ops.winograd_image)
-    return node["groups"] > 1 or dims.typical(node.inputs[0].shape[1]) >= _FEW_CHANNELS
+    image = node.inputs[0]
+    in_words = image.dtype.is_integer and image.dtype.bytes < WORD
+    return node["groups"] > 1 or in_words or dims.typical(image.shape[1]) >= _FEW_CHANNELS
 
 
 def _order(node: Operation, inputs: list[Node], graph: Graph, placement: Placement) -> Order:

@@ -90,6 +90,11 @@ class Operation(Node):
     def form(self) -> Form:
         return Form.MAP if self.operator is ops.copy else self.instance.form
 
+    @property
+    def moves(self) -> bool:
+        """Whether it is a view of one tensor, so that elementwise work can pass through it."""
+        return self.form is Form.VIEW and len(self.inputs) == 1
+
     @cached_property
     def elements(self) -> tuple[te.Expr, ...] | None:
         return self["elements"] if self.operator is ops.literal else None

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from kilnc import dims, ops
 from kilnc.dtypes import bfloat16, float32
 from kilnc.graph.folding import apply
-from kilnc.graph.forms import Form
 from kilnc.graph.nodes import Graph, Node, Operation, constant
 
 # Shorter sums gain little, and are where exporters multiply positions by frequencies.
@@ -42,7 +41,7 @@ def _only_moves(node: Node) -> bool:
         return False
     if node.is_a(ops.pad):
         return node.inputs[1].scalar == 0
-    return node.form is Form.VIEW and len(node.inputs) == 1 and not node.is_a(ops.copy)
+    return node.moves
 
 
 @dataclass

@@ -78,7 +78,7 @@ def build(
 
 
 def kernel_target(name: str, threads: int | None) -> Target:
-    return find_target(str(name).lower(), thread_count(threads), dots=True)
+    return find_target(str(name).lower(), thread_count(threads), dots=dtypes.COMPUTABLE)
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,8 @@ def _dot(store: Store, part: Variable, count: int, target: Target) -> Store | No
     dot = pair and target.dot(pair[0].dtype, pair[1].dtype, sums.dtype)
     if not pair or not dot or count != dot.group:
         return None
-    words = (_word(factor, part, count) for factor in pair)
+    ordered = pair if pair[0].dtype is dot.operands[0] else pair[::-1]
+    words = (_word(factor, part, count) for factor in ordered)
     return Store(
         sums, store.offset, te.Intrinsic(dot.name, (sums[store.offset], *words), sums.dtype)
     )

@@ -54,6 +54,14 @@ from kilnc.ops.elementwise import (
 )
 from kilnc.ops.indexing import gather, gather_elements, gather_nd
 from kilnc.ops.products import convolve, matmul
+from kilnc.ops.quantization import (
+    compensation,
+    dequantize,
+    flip_sign,
+    quantize,
+    reaches,
+    requantize,
+)
 from kilnc.ops.reductions import log_softmax, mean, normalize, position_of_extreme, reduce, softmax
 from kilnc.ops.scans import cumulative_sum, positions_of_steps
 from kilnc.ops.shapes import (
@@ -86,11 +94,13 @@ __all__ = [
     "average_pool",
     "cast",
     "ceil",
+    "compensation",
     "concat",
     "convolve",
     "copy",
     "cos",
     "cumulative_sum",
+    "dequantize",
     "divide",
     "elu",
     "equal",
@@ -98,6 +108,7 @@ __all__ = [
     "exp",
     "expand",
     "extend",
+    "flip_sign",
     "floor",
     "gather",
     "gather_elements",
@@ -128,11 +139,14 @@ __all__ = [
     "position_of_extreme",
     "positions_of_steps",
     "power",
+    "quantize",
+    "reaches",
     "reciprocal",
     "reduce",
     "relu",
     "remainder",
     "replaced",
+    "requantize",
     "reshape",
     "rint",
     "sigmoid",

@@ -20,11 +20,13 @@ def _contract(
     requirements: list[Requirement],
     widen: bool,
 ) -> Tensor:
-    """With `widen`, the result keeps the type that its sums are formed in."""
+    """With `widen`, the sums of narrow floats or integers are left in 32 bits."""
     left, right = factors((0,) * len(shape))
-    if left.dtype is not right.dtype:
-        raise ExpressionError(f"Operands of types {left.dtype} and {right.dtype} do not match.")
     dtype, wide = left.dtype, dtypes.accumulator(left.dtype)
+    if widen and dtype.is_integer:
+        wide = dtypes.int32
+    elif right.dtype is not dtype:
+        raise ExpressionError(f"Operands of types {dtype} and {right.dtype} do not match.")
 
     def element(*at: Dim) -> Expr:
         left, right = factors(at)

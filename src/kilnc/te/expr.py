@@ -218,7 +218,7 @@ class Apply(Expr):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Intrinsic(Expr):
-    """An instruction that is never simplified. Most are formed by passes over loops."""
+    """An instruction that no algebra applies to. Most are formed by passes over loops."""
 
     name: str
     operands: tuple[Expr, ...]

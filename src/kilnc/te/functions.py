@@ -10,7 +10,7 @@ from kilnc.dims import Atom, Condition, Dim
 from kilnc.dtypes import DType, TypeLike
 from kilnc.errors import ExpressionError
 from kilnc.te import rewrite, simplify
-from kilnc.te.expr import Apply, Expr, Guard, Intrinsic, Lookup, Operand
+from kilnc.te.expr import Apply, Expr, Guard, Lookup, Operand
 
 
 def _function(operation: str) -> Callable[..., Expr]:
@@ -32,7 +32,7 @@ def cast(value: Operand, dtype: TypeLike) -> Expr:
 def reinterpret(value: Expr, dtype: DType) -> Expr:
     """The bits of a float32 as an int32, or the reverse."""
     assert {value.dtype, dtype} == {dtypes.float32, dtypes.int32}
-    return Intrinsic("reinterpret", (value,), dtype)
+    return simplify.intrinsic("reinterpret", (value,), dtype)
 
 
 def isnan(value: Expr) -> Expr:

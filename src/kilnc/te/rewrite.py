@@ -53,7 +53,7 @@ class _Rewriter:
             case Apply(_, operands, _, strict):
                 return simplify.rebuild(node, tuple(map(self, operands)), strict or self.strict)
             case Intrinsic(name, operands, dtype):
-                return Intrinsic(name, tuple(map(self, operands)), dtype)
+                return simplify.intrinsic(name, tuple(map(self, operands)), dtype)
             case Guard(condition, then, otherwise):
                 condition = condition.map(self.index)
                 if condition.always or condition.never:  # The other side may be out of range.
@@ -113,7 +113,7 @@ def map_in_context(
             case Apply(_, operands, _, strict):
                 return simplify.rebuild(part, tuple(map(visit, operands)), strict)
             case Intrinsic(name, operands, dtype):
-                return Intrinsic(name, tuple(map(visit, operands)), dtype)
+                return simplify.intrinsic(name, tuple(map(visit, operands)), dtype)
             case Guard(condition, then, otherwise):
                 sides = (
                     map_in_context(side, rule, (*context, (condition, holds)))

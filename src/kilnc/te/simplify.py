@@ -16,7 +16,7 @@ from kilnc.dims import Condition, Dim, Polynomial
 from kilnc.dtypes import DType, Number, TypeLike
 from kilnc.errors import ExpressionError
 from kilnc.te import primitives
-from kilnc.te.expr import Apply, Const, Expr, Guard, IndexValue, Lookup, Operand, Source
+from kilnc.te.expr import Apply, Const, Expr, Guard, IndexValue, Intrinsic, Lookup, Operand, Source
 
 # Larger constants, such as a slice's "to the end", could overflow in a product with a size.
 _LARGEST_SYMBOLIC = 1 << 40
@@ -205,6 +205,13 @@ def lookup(value: Expr, extent: Dim, wraps: bool = True) -> Dim:
     if value.dtype is dtypes.uint64:  # A huge one must not pass for a negative one.
         value = apply("min", value, dtypes.int64.highest)
     return Lookup(cast(value, dtypes.int64), extent, wraps).dim
+
+
+def intrinsic(name: str, operands: tuple[Expr, ...], dtype: DType) -> Expr:
+    match name, operands:
+        case "reinterpret", (Const(number, source),):
+            return const(np.array(number, source.numpy).view(dtype.numpy).item(), dtype)
+    return Intrinsic(name, operands, dtype)
 
 
 def rebuild(node: Apply, operands: tuple[Expr, ...], strict: bool) -> Expr:

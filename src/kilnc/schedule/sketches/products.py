@@ -81,7 +81,7 @@ class Product:
             self.extent([self.column]),
             math.ceil(terms / (self.dot.group if self.dot else 1)),
             self.draft.nest.stride(self.row_operand, self.column_axis) != 1,
-            self.matrix,
+            self.dot,
         )
 
     def order_reduction(self) -> None:

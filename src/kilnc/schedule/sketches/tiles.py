@@ -34,14 +34,18 @@ class Problem:
     columns: int
     depth: int
     broadcast: bool  # One operand is the same in every lane, unlike in a depthwise convolution.
-    matrix: Dot | None = None  # The matrix unit's instruction, if that is to do the work.
+    dot: Dot | None = None  # What sums the innermost terms.
+
+    @property
+    def matrix(self) -> Dot | None:
+        return self.dot if self.dot and self.dot.rows > 1 else None
 
 
 def register_tiles(problem: Problem, target: Target) -> list[RegisterTile]:
     """Accumulators, one row of the column operand, and one value of the other must all fit."""
     if problem.matrix:
         return [RegisterTile(2 * problem.matrix.rows, 2)]
-    spare = 1 if target.fused_multiply_add else 2
+    spare = 1 if (problem.dot.accumulates if problem.dot else target.fused_multiply_add) else 2
     widest = min(
         math.ceil(problem.columns / target.lanes), 8 if problem.rows == 1 else _MOST_VECTORS
     )

@@ -1,0 +1,14 @@
+"""Making models smaller and faster: ONNX in, standard ONNX out.
+
+Start with `compressing.py`. *Strategies* state intent: `strategies.py` finds the rule that governs
+each tensor, and `methods.py` the function that it names. `quantizer.py` follows them with data, and
+decides a *plan*. `writing.py` makes the new model from the plan alone.
+"""
+
+from kilnc.compression.choices import Encoding
+from kilnc.compression.compressing import compress
+from kilnc.compression.methods import register_method
+from kilnc.compression.results import Compressed
+from kilnc.compression.tracker import track
+
+__all__ = ["Compressed", "Encoding", "compress", "register_method", "track"]

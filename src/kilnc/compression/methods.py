@@ -1,0 +1,136 @@
+"""The tools, and the methods that strategies name: kilnc's own and the user's."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import pydantic
+
+from kilnc.errors import ConfigurationError, KilnError, unknown
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Method:
+    """Its function takes what its stage gives by position, and then arguments by keyword."""
+
+    name: str
+    stages: tuple[str, ...]
+    function: Callable[..., Any] | None = None  # None leaves the tensor alone.
+
+    def check(self, arguments: Mapping[str, Any], given: int) -> dict[str, Any]:
+        """`arguments` as the function's annotations want them. It is `given` so many others."""
+        parameters = inspect.signature(self.function or (lambda: None)).parameters.values()
+        named = {one.name: one for one in list(parameters)[given:] if one.kind != one.VAR_KEYWORD}
+        takes_any = any(one.kind == one.VAR_KEYWORD for one in parameters)
+        for name in arguments:
+            if name not in named and not takes_any:
+                raise ConfigurationError(unknown(f"argument of {self.name!r}", name, named))
+        for name, one in named.items():
+            if name not in arguments and one.default is one.empty:
+                raise ConfigurationError(f"The method {self.name!r} needs the argument {name!r}.")
+        return {name: self._converted(name, value) for name, value in arguments.items()}
+
+    def _converted(self, name: str, value: Any) -> Any:
+        try:
+            wanted = inspect.get_annotations(self.function, eval_str=True).get(name, Any)  # type: ignore[arg-type]
+            return pydantic.TypeAdapter(wanted).validate_python(value)
+        except (NameError, TypeError, pydantic.PydanticUserError):
+            return value  # A user's annotation need not be one that can be checked.
+        except pydantic.ValidationError as error:
+            raise ConfigurationError(
+                f"The {name} of {self.name!r} cannot be {value!r}. {error.errors()[0]['msg']}."
+            ) from None
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    stages: Mapping[str, int]  # How many positional arguments each gives its methods.
+    usual_stage: str
+    other_names: Mapping[str, str] = field(default_factory=dict)  # MSC's, for stages and methods.
+    methods: dict[tuple[str, str], Method] = field(default_factory=dict)  # By style and name.
+
+    def stage(self, name: str) -> str:
+        stage = self.other_names.get(name.lower(), name.lower())
+        if stage not in (*self.stages, "default"):
+            raise ConfigurationError(unknown("stage", name, [*self.stages, "default"]))
+        return stage
+
+    def method(self, name: str) -> Method:
+        """`name`, or `style.name`. A style that lacks the method falls back on the default one."""
+        style, _, bare = name.lower().rpartition(".")
+        styles = sorted({"default", *(style for style, _ in self.methods)})
+        if style and style not in styles:
+            raise ConfigurationError(unknown("style", style, styles))
+        for key in (style, bare), ("default", bare), ("default", self.other_names.get(bare, "")):
+            if key in self.methods:
+                return self.methods[key]
+        if self.other_names.get(bare, bare) == "skip":
+            return Method("skip", tuple(self.stages))
+        known = ["skip", *(method.name for method in self.methods.values())]
+        raise ConfigurationError(unknown("method", name, known))
+
+
+QUANTIZER = Tool(
+    "quantizer",
+    {"smooth": 2, "calibrate": 1, "quantize": 0, "correct": 1, "score": 2},
+    "calibrate",
+    {
+        "gather": "calibrate",
+        "float": "skip",
+        "gather_maxmin": "minmax",
+        "calibrate_maxmin": "minmax",
+        "gather_max_per_channel": "minmax",
+        "gather_kl_divergence": "kl",
+        "calibrate_kl_divergence": "kl",
+        "quantize_normal": "static",
+        "dequantize_normal": "skip",
+    },
+)
+TRACKER = Tool("tracker", {"track": 2}, "track", {"save_compared": "relative_error"})
+TOOLS = {"quantizer": QUANTIZER, "tracker": TRACKER}
+_VERBS = {"quantize": "quantizer", "track": "tracker"}
+
+
+def find_tool(name: str) -> Tool:
+    lower = str(name).lower()
+    if (tool := TOOLS.get(_VERBS.get(lower, lower))) is None:
+        raise ConfigurationError(unknown("tool", name, TOOLS))
+    return tool
+
+
+def register_method(
+    tool: str, name: str, style: str = "default", stage: str | None = None
+) -> Callable[[Function], Function]:
+    """A decorator that lets strategies call a function `name`, or `style.name`.
+
+    Args:
+        tool: `"quantizer"` or `"tracker"`.
+        name: Registering a name again replaces its function.
+        style: A namespace. Methods that it lacks are taken from the default one.
+        stage: Which question the function answers. For the quantizer the default is `calibrate`,
+            where it gets a tensor's `Distribution` and gives the lowest and highest values to keep.
+    """
+    owner = find_tool(tool)
+    served = owner.stage(stage or "default").replace("default", owner.usual_stage)
+    if not all(isinstance(part, str) and part and "." not in part for part in (name, style)):
+        raise ConfigurationError(f"{name!r} and {style!r} must be names without a dot.")
+    title = name if style == "default" else f"{style}.{name}"
+
+    def register(function: Function) -> Function:
+        try:
+            inspect.signature(function).bind_partial(*[None] * owner.stages[served])
+        except (TypeError, ValueError):
+            raise KilnError(
+                f"The method {title!r} must be a function that takes {owner.stages[served]} "
+                f"positional arguments, as all of the stage {served!r} do."
+            ) from None
+        owner.methods[style.lower(), name.lower()] = Method(title, (served,), function)
+        return function
+
+    return register

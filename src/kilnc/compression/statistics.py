@@ -1,0 +1,83 @@
+"""What is kept of a tensor as data streams through it. None of it grows with the data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kilnc.dtypes import Array
+
+_BINS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """The values that a tensor takes, or one channel of a weight, and how often."""
+
+    values: Array  # Ascending. The first is the least that was seen, and the last the greatest.
+    counts: Array
+    steps: int  # From the lowest integer to the highest.
+    symmetric: bool  # Whether the range will be widened to be the same on both sides of zero.
+
+    @property
+    def low(self) -> float:
+        return float(self.values[0])
+
+    @property
+    def high(self) -> float:
+        return float(self.values[-1])
+
+
+class Histogram:
+    """A value's bin is its upper 16 bits, so no pass is needed to find the range beforehand.
+
+    Each bin is under 1% of its values wide, whatever their magnitude and however far the outliers.
+    """
+
+    def __init__(self) -> None:
+        self._counts = np.zeros(_BINS, np.int64)
+        self._low, self._high = np.inf, -np.inf
+
+    def add(self, values: Array) -> None:
+        if values.size:
+            self._counts += np.bincount(values.ravel().view(np.uint32) >> 16, minlength=_BINS)
+            self._low, self._high = min(self._low, values.min()), max(self._high, values.max())
+
+    def distribution(self, steps: int, symmetric: bool) -> Distribution:
+        (bins,) = self._counts.nonzero()
+        if not bins.size:
+            return Distribution(np.zeros(1), np.ones(1), steps, symmetric)
+        bits = (bins << 16 | np.where(bins & 0x7FFF, 0x8000, 0)).astype(np.uint32)
+        middles = bits.view(np.float32).astype(np.float64)
+        order = middles.argsort()
+        values, counts = middles[order], self._counts[bins[order]].astype(np.float64)
+        if len(values) == 1:
+            values, counts = values.repeat(2), counts.repeat(2) / 2
+        values[[0, -1]] = self._low, self._high
+        return Distribution(values, counts, steps, symmetric)
+
+
+class Channels:
+    """For each channel of an activation: its extremes, zero included, and its first two moments."""
+
+    def __init__(self, count: int) -> None:
+        self.low, self.high, self._sums, self._squares = np.zeros((4, count))
+        self._rows = 0
+
+    def add(self, values: Array) -> None:
+        """With the channels last."""
+        rows = values.reshape(-1, len(self.low))
+        self.low = np.minimum(self.low, rows.min(0, initial=0))
+        self.high = np.maximum(self.high, rows.max(0, initial=0))
+        self._sums += rows.sum(0)
+        self._squares += np.einsum("ij,ij->j", rows, rows)
+        self._rows += len(rows)
+
+    @property
+    def mean(self) -> Array:
+        return self._sums / max(self._rows, 1)
+
+    @property
+    def mean_square(self) -> Array:
+        return self._squares / max(self._rows, 1)
