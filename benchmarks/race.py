@@ -12,7 +12,7 @@ from pathlib import Path
 from suite import DEFAULT_FOLDER, Model, select
 
 import kilnc
-from kilnc.report.peers import PEERS, precision_of, start_peer
+from kilnc.report.peers import PEERS, operand_type, precision_of, start_peer
 from kilnc.report.racing import ROUNDS, TOLERANCES, race, relative_error
 from kilnc.report.roofline import peak_operations
 from kilnc.target import find_target
@@ -52,6 +52,7 @@ def race_model(entry: Model, arguments: argparse.Namespace) -> tuple[list[str], 
         runners["control"] = start("openvino")
     result = race(runners, arguments.rounds)
     speedups = [result.speedup("kilnc", over=peer) for peer in PEERS]
+    target = find_target(model.variant["target"], model.threads)
     cells = [
         entry.name,
         *(f"{result.seconds(name) * 1e3:.2f}" for name in ("kilnc", *PEERS)),
@@ -60,7 +61,7 @@ def race_model(entry: Model, arguments: argparse.Namespace) -> tuple[list[str], 
         f"{error:.1e}",
         f"{theirs:.1e}",
         f"{compile_seconds:.1f}",
-        f"{peak_operations(find_target(model.variant['target'], model.threads)) / 1e9:.0f}",
+        f"{peak_operations(target, operand_type(model)) / 1e9:.0f}",
     ]
     # Only OpenVINO can be held to a lower instruction set.
     return cells, min(speedups) if arguments.target == "host" else speedups[-1]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from kilnc import dims
+from kilnc import dims, dtypes
 from kilnc.codegen import machine
 from kilnc.codegen.driver import emit_driver
 from kilnc.graph import Graph, Node, algebra, quantization
@@ -107,6 +107,7 @@ def _variant(program: Program, calls: list[Call], target: Target, bfloat16: bool
     return {
         **platform_entry(target, runtime=0),
         "precision": "bf16" if bfloat16 else "f32",
+        "operands": _narrowest_operands(calls),
         "driver": 1,
         "weights": 2 + len(program.kernels),
         "kernels": [
@@ -118,3 +119,9 @@ def _variant(program: Program, calls: list[Call], target: Target, bfloat16: bool
         "blocks": program.blocks,
         "output_blocks": program.output_blocks,
     }
+
+
+def _narrowest_operands(calls: list[Call]) -> str:
+    products = (node for call in calls for node in call.operations if node.instance.multiply_adds)
+    types = (dtypes.float32, *(node.inputs[0].dtype for node in products))
+    return min(types, key=lambda dtype: dtype.bits).name

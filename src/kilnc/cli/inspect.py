@@ -13,6 +13,7 @@ from kilnc.cli.feeds import feeds_for
 from kilnc.cli.options import Request, parse_shapes
 from kilnc.cli.output import milliseconds, print_json, print_table, printable, progress_bar
 from kilnc.errors import KilnError
+from kilnc.report.peers import operand_type
 from kilnc.report.profile import KernelUse, kernel_uses
 from kilnc.runtime import NativeModel
 from kilnc.target import find_target
@@ -136,7 +137,8 @@ def _add_roofline(report: dict[str, Any], model: NativeModel, uses: list[KernelU
     from kilnc.report.roofline import measure_roofline
 
     working_set = min(report["weight_bytes"], sum(use.bytes for use in uses))
-    roofline = measure_roofline(find_target(report["target"], model.threads), working_set)
+    target = find_target(report["target"], model.threads)
+    roofline = measure_roofline(target, working_set, operand_type(model))
     report["roofline"] = asdict(roofline)
     for entry, use in zip(report["kernels"], uses, strict=True):
         entry["of_roofline"] = roofline.least_seconds(use.operations, use.bytes) / max(

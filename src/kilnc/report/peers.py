@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from kilnc.dtypes import Array
+from kilnc import dtypes
+from kilnc.dtypes import Array, DType
 from kilnc.errors import KilnError
 from kilnc.runtime import Model, NativeModel
 
@@ -52,6 +53,12 @@ def precision_of(model: Model) -> str:
     """What it was in fact compiled in, and so what its peers may use."""
     native = getattr(model, "default", model)
     return native.variant.get("precision", "f32") if isinstance(native, NativeModel) else "f32"
+
+
+def operand_type(model: NativeModel) -> DType:
+    """The narrowest that its products are formed in."""
+    usual = dtypes.bfloat16 if precision_of(model) == "bf16" else dtypes.float32
+    return dtypes.as_dtype(model.variant.get("operands", usual))
 
 
 def check_peer(name: str) -> None:

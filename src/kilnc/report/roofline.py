@@ -8,6 +8,7 @@ import numpy as np
 
 from kilnc import dtypes, te
 from kilnc.dims import Dim
+from kilnc.dtypes import DType
 from kilnc.kernels import build
 from kilnc.report.racing import time_calls
 from kilnc.schedule import Schedule, steps
@@ -26,24 +27,25 @@ class Roofline:
         return max(operations / self.operations_per_second, bytes_moved / self.bytes_per_second)
 
 
-def measure_roofline(target: Target, working_set: int) -> Roofline:
+def measure_roofline(target: Target, working_set: int, dtype: DType = dtypes.float32) -> Roofline:
     """Bandwidth is that of whichever level of memory holds `working_set` bytes."""
-    return Roofline(peak_operations(target), _bandwidth(target, working_set))
+    return Roofline(peak_operations(target, dtype), _bandwidth(target, working_set))
 
 
-def peak_operations(target: Target) -> float:
-    """Per second, with its fastest instruction, in a tile that never leaves the nearest cache."""
-    dot = max(target.dots, key=lambda dot: dot.rows, default=None)
-    dtype, group = (dot.operands[0], dot.group) if dot else (dtypes.float32, 1)
+def peak_operations(target: Target, dtype: DType = dtypes.float32) -> float:
+    """Per second, with its fastest instruction on `dtype`, in a tile that stays in the cache."""
+    dot = max(target.dots_on([dtype]), key=lambda dot: dot.rows, default=None)
+    types, group = (dot.operands, dot.group) if dot else ((dtypes.float32,) * 2, 1)
+    wide = dot.result if dot else dtypes.float32
     rows = 2 * dot.rows if dot and dot.rows > 1 else target.registers // 3
     columns, depth, repeats = 2 * target.lanes, 128, 512
     shapes = (rows, depth), (depth // group, columns, group), (_TASKS, rows, columns)
-    a, b = te.placeholder(shapes[0], dtype, "a"), te.placeholder(shapes[1], dtype, "b")
+    a, b = map(te.placeholder, shapes, types, "ab")
     again, k = te.summed_index((0, repeats), "again"), te.summed_index((0, depth), "k")
 
     def element(t: Dim, i: Dim, j: Dim) -> te.Expr:
         left, right = a[i, k], b[k // group, j, k % group]
-        return te.sum(left.astype("float32") * right.astype("float32"), [again, k])
+        return te.sum(left.astype(wide) * right.astype(wide), [again, k])
 
     inner = ("terms", "i", "j") if dot and dot.rows > 1 else ("i", "terms", "j")
     schedule = Schedule.of(

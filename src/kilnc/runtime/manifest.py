@@ -61,6 +61,7 @@ class VariantEntry(PlatformEntry):
     """A region's code for one level of CPU."""
 
     precision: NotRequired[str]  # "f32" unless given.
+    operands: NotRequired[str]  # The narrowest type that its products take.
     driver: int  # Sections.
     weights: int
     kernels: list[KernelEntry]
