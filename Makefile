@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test export race race-kernels race-reorders clean
+.PHONY: demo test export race race-int8 race-kernels race-reorders clean
 
 demo: $(VENV)/.product
 	$(BIN)/kilnc demo
@@ -21,6 +21,10 @@ export: $(VENV)/.benchmarks
 race: $(VENV)/.backends
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python benchmarks/race.py $(ARGS)
+
+race-int8: $(VENV)/.benchmarks
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	$(BIN)/python benchmarks/int8.py $(ARGS)
 
 race-kernels: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/expressions.py $(ARGS)

@@ -40,6 +40,8 @@ def onnxruntime_dynamic(source: Path, calibration: list[Feeds], result: Path) ->
     """After its optimiser for transformers, which fuses what it recognises of attention."""
     model = optimizer.optimize_model(str(source), opt_level=0).model
     del model.graph.value_info[:]
+    if all(opset.domain != "com.microsoft" for opset in model.opset_import):
+        model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
     quantization.quantize_dynamic(model, result, per_channel=True, extra_options=options)
 

@@ -13,20 +13,25 @@ from kilnc.cli.output import progress_bar
 from kilnc.errors import KilnError
 from kilnc.runtime import Model, load
 from kilnc.runtime.artifact import MODEL
+from kilnc.target import LEVELS
 
 if TYPE_CHECKING:
     from kilnc.api.job import Job
+    from kilnc.frontend import Source
 
 ModelArgument = Annotated[
     str,
     typer.Argument(metavar="MODEL", help="An .onnx or .kiln file, or hf://owner/repo/file.onnx."),
+]
+OnnxArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An .onnx file, or hf://owner/repo/file.onnx.")
 ]
 ShapeOption = Annotated[
     list[str] | None,
     typer.Option("--shape", metavar="NAME=AxB", help="An input's shape, such as input_ids=1x128."),
 ]
 TargetOption = Annotated[
-    str, typer.Option(help="host, x86-64-v2, x86-64-v3, x86-64-v4, x86-64-v4-bf16, x86-64-v4-amx.")
+    str, typer.Option(help=f"host, {', '.join(level.name for level in reversed(LEVELS))}.")
 ]
 PrecisionOption = Annotated[str, typer.Option(help="f32, or bf16 for the operands of products.")]
 ThreadsOption = Annotated[int | None, typer.Option(help="Default: all that this process may use.")]
@@ -34,6 +39,10 @@ BackendsOption = Annotated[str | None, typer.Option(help="native.")]
 InputsOption = Annotated[
     Path | None,
     typer.Option("--inputs", help="An .npz with an array for each input. Default: made up."),
+]
+ConfigOption = Annotated[Path | None, typer.Option(help="Strategies, in YAML or JSON.")]
+PluginOption = Annotated[
+    list[str] | None, typer.Option(help="A Python file or module that registers methods.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 
@@ -98,6 +107,14 @@ class Request:
         job = self.job()
         with progress_bar() as progress:
             return compile_job(job, progress), job.source.path
+
+
+def read_onnx(model: str) -> Source:
+    from kilnc.frontend import read_source
+
+    if Request(model, {}).is_compiled:
+        raise KilnError(f"{model} is compiled already. Give the ONNX model that it was made from.")
+    return read_source(model)
 
 
 def refuse_to_overwrite(output: Path, *sources: str | Path | None) -> None:

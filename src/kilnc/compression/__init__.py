@@ -6,9 +6,9 @@ decides a *plan*. `writing.py` makes the new model from the plan alone.
 """
 
 from kilnc.compression.choices import Encoding
-from kilnc.compression.compressing import compress
+from kilnc.compression.compressing import compress, explain
 from kilnc.compression.methods import register_method
 from kilnc.compression.results import Compressed
 from kilnc.compression.tracker import track
 
-__all__ = ["Compressed", "Encoding", "compress", "register_method", "track"]
+__all__ = ["Compressed", "Encoding", "compress", "explain", "register_method", "track"]

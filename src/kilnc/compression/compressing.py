@@ -20,7 +20,7 @@ from kilnc.compression.configuration import read_strategies
 from kilnc.compression.documents import Document
 from kilnc.compression.methods import QUANTIZER
 from kilnc.compression.network import Network, compile_model
-from kilnc.compression.opsets import with_recent_opset
+from kilnc.compression.opsets import LEAST_OPSET, with_recent_opset
 from kilnc.compression.plans import Plan, QuantizerPlan
 from kilnc.compression.results import Compressed, stored_bytes
 from kilnc.compression.samples import Data, Samples, read_samples
@@ -33,6 +33,7 @@ from kilnc.errors import (
     ModelError,
     UnsupportedError,
 )
+from kilnc.frontend.importer import opset_of
 from kilnc.kernels import Progress
 from kilnc.report.racing import race, relative_error
 from kilnc.runtime import NativeModel
@@ -102,6 +103,12 @@ def compress(
     return result
 
 
+def explain(model: frontend.ModelSource, config: Document | None = None) -> list[dict[str, str]]:
+    """The rule that governs each tensor at each stage. It takes no data."""
+    network = open_network(frontend.read_source(model), None, None)
+    return Choices(network, read_strategies(config, QUANTIZER)).explanation()
+
+
 def _check_options(
     data: object,
     config: object,
@@ -128,12 +135,11 @@ def _check_options(
 def open_network(source: frontend.Source, threads: int | None, samples: Samples | None) -> Network:
     if frontend.is_quantized(source.proto):
         raise ModelError(f"{source.label} is quantized already. Give the original.")
-    return Network(
-        replace(source, proto=with_recent_opset(source)),
-        thread_count(threads),
-        samples.shapes if samples else None,
-        source,
-    )
+    count, shapes = thread_count(threads), samples.shapes if samples else None
+    network = Network(source, count, shapes)
+    if opset_of(source.proto) >= LEAST_OPSET:
+        return network
+    return Network(with_recent_opset(network), count, shapes, source)
 
 
 def _nothing_to_quantize(network: Network) -> str:

@@ -19,8 +19,6 @@ from kilnc.errors import ModelError, UnsupportedError
 from kilnc.graph import Constant
 from kilnc.runtime.artifact import LIBRARY, MODEL
 
-ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
-
 _HUB = "hf://"
 _LFS_POINTER = b"version https://git-lfs"
 _LFS_ADVICE = "a Git LFS pointer, not the file it stands for. Run `git lfs pull`"
@@ -90,6 +88,9 @@ class Source:
         return path, int(offset)
 
 
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto | Source
+
+
 def _relative(location: str) -> PurePosixPath | None:
     path = PurePosixPath(location.replace("\\", "/"))
     return (
@@ -124,6 +125,8 @@ def element_type(code: int) -> DType:
 
 
 def read_source(source: ModelSource) -> Source:
+    if isinstance(source, Source):
+        return source
     if isinstance(source, onnx.ModelProto):
         return Source(_checked(source, "The model"), "The model")
     if isinstance(source, bytes | bytearray | memoryview):
