@@ -30,7 +30,9 @@ def load_function(given: str) -> Callable[..., Any]:
     place, _, name = given.rpartition(":")
     if not place or not name:
         raise KilnError(f"{given!r} should look like scores.py:accuracy.")
-    functions: dict[str, Callable[..., Any]] = {key: value for key, value in _names_in(place).items() if callable(value)}
+    functions: dict[str, Callable[..., Any]] = {
+        key: value for key, value in _names_in(place).items() if callable(value)
+    }
     if name not in functions:
         raise KilnError(f"{place}: {unknown('function', name, functions)}")
     return functions[name]

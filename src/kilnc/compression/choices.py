@@ -124,10 +124,9 @@ class Choices:
         if governing and governing.skips:
             return Choice({"quantize": governing})
         chosen = {}
-        if "smooth" in use.stages and (rule := rules.winner(use, "smooth") or _smoothing(use)):
+        if "smooth" in use.stages and (rule := rules.winner(use, "smooth") or self._smoothing(use)):
             chosen["smooth"] = rule
-        usual = "minmax" if use.role == "weight" else "mse"
-        for stage, name in ("calibrate", usual), ("quantize", "static"):
+        for stage, name in ("calibrate", _usual_range(use)), ("quantize", "static"):
             acting = (rule for rule in rules.candidates(use, stage) if not rule.skips)
             chosen[stage] = next(acting, None) or built_in(QUANTIZER, name)
         encoding = _encoding(chosen["quantize"], use)
@@ -145,10 +144,16 @@ class Choices:
             {s: rule for s, rule in choice.rules.items() if s in _ROUNDING}, choice.encoding
         )
 
+    def _smoothing(self, use: Use) -> Rule | None:
+        """Not where a residual sum reads the same integers."""
+        is_shared = any(tensor == use.tensor for tensor, _ in self._residuals)
+        return None if is_shared else built_in(QUANTIZER, "smooth")
 
-def _smoothing(use: Use) -> Rule | None:
-    is_dense = use.consumer is not None and use.consumer.kind != "Conv"
-    return built_in(QUANTIZER, "smooth") if is_dense else None
+
+def _usual_range(use: Use) -> str:
+    """Pooling averages an image's rare large values away. In a token, they carry its meaning."""
+    is_image = use.role == "input" and use.consumer and use.consumer.kind in ("Conv", "Add")
+    return "mse" if is_image else "minmax"
 
 
 def _encoding(rule: Rule, use: Use) -> Encoding | None:

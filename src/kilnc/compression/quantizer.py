@@ -1,6 +1,6 @@
 """From choices and data to a plan.
 
-Data streams through the original model once. It does so a second time if any activation is
+Data streams through the original model once. Some of it does so again if any activation is
 smoothed, since its range can be judged only after the factors are known.
 """
 
@@ -24,6 +24,9 @@ from kilnc.dims import typical
 from kilnc.dtypes import Array
 from kilnc.errors import ConfigurationError, InputError, ModelError
 from kilnc.kernels import Progress
+
+_ENOUGH_VALUES = 1 << 16  # For a histogram, if they come from enough batches too.
+_ENOUGH_BATCHES = 32
 
 
 @dataclass(eq=False)
@@ -116,13 +119,24 @@ def _observe(network: Network, taps: list[_Tap], samples: Samples, progress: Pro
                 tap.histogram.add(values)
     for tap in taps:
         tap.factors = _factors(network, tap)
-    late = [(tap, np.array(tap.factors or 1, np.float32)) for tap in taps if tap.smoother]
-    for done, batch in enumerate(samples if any(tap.histogram for tap, _ in late) else ()):
-        progress("Calibrating smoothed tensors", done, len(samples))
+    late = [tap for tap in taps if tap.smoother and tap.histogram]
+    if late:
+        _observe_smoothed(probe, late, samples, progress)
+
+
+def _observe_smoothed(probe: Probe, taps: list[_Tap], samples: Samples, progress: Progress) -> None:
+    """Their extremes follow from the channels'. Part of the data shows what lies between."""
+    factors = {tap: np.array(tap.factors or 1, np.float32) for tap in taps}
+    counts = (tap.channels.rows * len(tap.channels.low) for tap in taps if tap.channels)
+    strides = min(counts) // _ENOUGH_VALUES, len(samples) // _ENOUGH_BATCHES
+    part = samples[:: max(1, min(strides))]
+    for done, batch in enumerate(part):
+        progress("Calibrating smoothed tensors", done, len(part))
         seen = probe(batch.feeds)
-        for tap, factors in late:
-            if tap.histogram:
-                tap.histogram.add(seen[tap.view] / factors)
+        for tap in taps:
+            assert tap.histogram and tap.channels
+            tap.histogram.add(seen[tap.view] / factors[tap])
+            tap.histogram.widen(np.stack([tap.channels.low, tap.channels.high]) / factors[tap])
 
 
 def _factors(network: Network, tap: _Tap) -> list[float] | None:

@@ -27,6 +27,8 @@ def percentile(
     seen: Distribution, percentile: Annotated[float, pydantic.Field(gt=50, le=100)] = 99.99
 ) -> Range:
     """On each side, so many percent of the values are within the range."""
+    if percentile == 100:
+        return minmax(seen)
     kept = seen.counts.sum() * percentile / 100
     last = len(seen.values) - 1
     above, below = (min(np.cumsum(seen.counts[::way]).searchsorted(kept), last) for way in (1, -1))

@@ -8,7 +8,6 @@ activation would leave the others hardly any integers.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Annotated
 
 import numpy as np
@@ -19,7 +18,7 @@ from kilnc.compression.statistics import Channels
 from kilnc.dtypes import Array
 
 _ALPHAS = (0.2, 0.35, 0.5, 0.65, 0.8)
-_LEAST_SHARE = 1e-2  # Of the typical reach. A channel that was silent in calibration may wake up.
+_LEAST_GAIN = 2  # Less is not worth the extra node, which other runtimes do not fuse.
 
 
 @register_method("quantizer", "smooth", stage="smooth")
@@ -31,17 +30,19 @@ def smooth(
     """`s` for each channel. `weights` is `[channels, outputs]`, of all layers that read it.
 
     `alpha` is how much of the outliers moves. By default it is what leaves the least noise.
+
+    The factors come from half of the data. The other half then shows how far a channel may go
+    beyond what was seen of it, which in a classifier's features is more than smoothing would gain.
     """
     magnitudes = np.abs(weights)
-    theirs, ours = map(_floored, (np.maximum(channels.high, -channels.low), magnitudes.max(1)))
+    theirs, ours = map(_floored, (channels.reach_in_half, magnitudes.max(1)))
 
-    def options() -> Iterator[Array]:
-        if alpha is None:
-            yield np.ones(len(weights))
-        for share in _ALPHAS if alpha is None else [alpha]:
-            factors = theirs**share / ours ** (1 - share)
-            yield factors / np.median(factors)
+    def factors_for(share: float) -> Array:
+        factors = theirs**share / ours ** (1 - share)
+        return np.asarray(factors / np.median(factors))
 
+    if alpha is not None:
+        return factors_for(alpha)
     powers = np.einsum("ij,ij->i", weights, weights)
 
     def noise(factors: Array) -> float:
@@ -51,10 +52,10 @@ def smooth(
         from_weights = np.square(steps).sum() * (channels.mean_square / factors**2).sum()
         return float(step**2 * (powers * factors**2).sum() + from_weights)
 
-    return min(options(), key=noise)
+    best, none = min(map(factors_for, _ALPHAS), key=noise), np.ones(len(weights))
+    return best if noise(best) * _LEAST_GAIN < noise(none) else none
 
 
 def _floored(reaches: Array) -> Array:
-    return np.maximum(
-        reaches, _LEAST_SHARE * np.median(reaches[reaches > 0]) if reaches.any() else 1
-    )
+    """Only outliers move. A channel that was quiet in calibration may be as loud as any later."""
+    return np.maximum(reaches, np.median(reaches[reaches > 0]) if reaches.any() else 1)

@@ -42,7 +42,11 @@ class Histogram:
     def add(self, values: Array) -> None:
         if values.size:
             self._counts += np.bincount(values.ravel().view(np.uint32) >> 16, minlength=_BINS)
-            self._low, self._high = min(self._low, values.min()), max(self._high, values.max())
+            self.widen(values)
+
+    def widen(self, values: Array) -> None:
+        """Note their extremes, without counting them."""
+        self._low, self._high = min(self._low, values.min()), max(self._high, values.max())
 
     def distribution(self, steps: int, symmetric: bool) -> Distribution:
         (bins,) = self._counts.nonzero()
@@ -52,10 +56,8 @@ class Histogram:
         middles = bits.view(np.float32).astype(np.float64)
         order = middles.argsort()
         values, counts = middles[order], self._counts[bins[order]].astype(np.float64)
-        if len(values) == 1:
-            values, counts = values.repeat(2), counts.repeat(2) / 2
-        values[[0, -1]] = self._low, self._high
-        return Distribution(values, counts, steps, symmetric)
+        ends = np.concatenate([[self._low], values.clip(self._low, self._high), [self._high]])
+        return Distribution(ends, np.pad(counts, 1), steps, symmetric)
 
 
 class Channels:
@@ -63,21 +65,25 @@ class Channels:
 
     def __init__(self, count: int) -> None:
         self.low, self.high, self._sums, self._squares = np.zeros((4, count))
-        self._rows = 0
+        self.reach_in_half = np.zeros(count)  # The greatest magnitude in every second batch.
+        self.rows = self._batches = 0
 
     def add(self, values: Array) -> None:
         """With the channels last."""
         rows = values.reshape(-1, len(self.low))
-        self.low = np.minimum(self.low, rows.min(0, initial=0))
-        self.high = np.maximum(self.high, rows.max(0, initial=0))
+        low, high = rows.min(0, initial=0), rows.max(0, initial=0)
+        self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
+        if self._batches % 2 == 0:
+            self.reach_in_half = np.maximum(self.reach_in_half, np.maximum(high, -low))
+        self._batches += 1
         self._sums += rows.sum(0)
         self._squares += np.einsum("ij,ij->j", rows, rows)
-        self._rows += len(rows)
+        self.rows += len(rows)
 
     @property
     def mean(self) -> Array:
-        return self._sums / max(self._rows, 1)
+        return self._sums / max(self.rows, 1)
 
     @property
     def mean_square(self) -> Array:
-        return self._squares / max(self._rows, 1)
+        return self._squares / max(self.rows, 1)

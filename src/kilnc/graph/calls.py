@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, field, replace
+from itertools import compress
 
 from kilnc import dims, ops, te
 from kilnc.dims import Shape
@@ -15,6 +17,9 @@ from kilnc.kernels import Kernel, make_kernel
 from kilnc.layout import Layout
 from kilnc.schedule import Definition, define
 from kilnc.target import Target
+
+_QUANTIZING = (ops.quantize, ops.requantize, ops.dequantize)
+_SCALING = (*_QUANTIZING, ops.multiply, ops.add)
 
 
 @dataclass(frozen=True)
@@ -39,46 +44,25 @@ class KernelLibrary:
 
     def calls(self, groups: list[Group], placement: Placement) -> list[Call]:
         stored: set[Node] = {group.root for group in groups}
-        calls = (
-            self._halo(group.root, placement)
-            if group.root in placement.assembled
-            else self._call(group, stored, placement)
+        roots = [group.root for group in groups if 0 not in group.root.shape]
+        bodies = {
+            group.root: _Body.of(group, stored, placement)
             for group in groups
-            if 0 not in group.root.shape
+            if group.root not in placement.assembled
+        }
+        passed = _differing_numbers(bodies.values())
+        calls = (
+            self._call(bodies[root].reading(passed[root]))
+            if root in bodies
+            else self._halo(root, placement)
+            for root in roots
         )
         return [call for call in calls if call]
 
-    def _call(self, group: Group, stored: set[Node], placement: Placement) -> Call:
-        root = group.root
-        roots: list[Node] = [root]
-
-        def is_inside(node: Node) -> bool:
-            if node in group.members or _is_immediate(node):
-                return True
-            if not isinstance(node, Operation) or node.form is not Form.VIEW or node in stored:
-                return False
-            # A weight's view is applied at compile time, unless that would repeat its elements.
-            return root.is_constant or not node.is_constant or not all(node.instance.reads_once)
-
-        nodes = list(topological(roots, lambda node: node.inputs if is_inside(node) else ()))
-        reads = tuple(node for node in nodes if not is_inside(node))
-        layouts = {node: placement.layout(node) for node in (*reads, root)}
-        weights = [node for node in reads if node.is_constant and not root.is_constant]
-        number = {node: at for at, node in enumerate(nodes)}
-        signature = tuple(
-            (
-                node.shape,
-                node.dtype,
-                layouts.get(node),
-                node in weights if node in reads else _recipe(node, number),
-            )
-            for node in nodes
-        )
-        if signature not in self.kernels:
-            definition = _define(nodes, reads, layouts, weights)
-            self.kernels[signature] = make_kernel(definition, self.target)
-        operations = (node for node in nodes if isinstance(node, Operation) and node not in reads)
-        return Call(self.kernels[signature], reads, root, tuple(operations))
+    def _call(self, body: _Body) -> Call:
+        if (signature := body.signature()) not in self.kernels:
+            self.kernels[signature] = make_kernel(body.definition(), self.target)
+        return Call(self.kernels[signature], body.reads, body.root, body.operations)
 
     def _halo(self, node: Operation, placement: Placement) -> Call | None:
         """All that is left to do for an assembled node: fill the margins of a padded one."""
@@ -108,31 +92,92 @@ class KernelLibrary:
         return Call(self.kernels[signature], (), node, (node,))
 
 
-def _is_immediate(node: Node) -> bool:
-    """Whether it is a single number, which becomes part of the code."""
-    return node.scalar is not None
+@dataclass(frozen=True)
+class _Body:
+    """All that one kernel involves."""
+
+    root: Operation
+    nodes: list[Node]  # Each after its inputs.
+    reads: tuple[Node, ...]  # Those that come from memory.
+    placement: Placement
+
+    @staticmethod
+    def of(group: Group, stored: set[Node], placement: Placement) -> _Body:
+        root = group.root
+        roots: list[Node] = [root]
+
+        def is_inside(node: Node) -> bool:
+            if node in group.members or node.scalar is not None:  # It becomes part of the code.
+                return True
+            if not isinstance(node, Operation) or node.form is not Form.VIEW or node in stored:
+                return False
+            # A weight's view is applied at compile time, unless that would repeat its elements.
+            return root.is_constant or not node.is_constant or not all(node.instance.reads_once)
+
+        nodes = list(topological(roots, lambda node: node.inputs if is_inside(node) else ()))
+        return _Body(root, nodes, tuple(node for node in nodes if not is_inside(node)), placement)
+
+    @property
+    def operations(self) -> tuple[Operation, ...]:
+        return tuple(x for x in self.nodes if isinstance(x, Operation) and x not in self.reads)
+
+    @property
+    def numbers(self) -> list[Node]:
+        """The scales and zero points in its code, which would do as well in memory."""
+        if self.root.is_constant or not any(x.is_a(*_QUANTIZING) for x in self.operations):
+            return []
+        fixed = {x for op in self.operations if not op.is_a(*_SCALING) for x in op.inputs}
+        return [x for x in self.nodes if x.scalar is not None and x not in fixed]
+
+    def reading(self, numbers: list[Node]) -> _Body:
+        return replace(self, reads=(*self.reads, *numbers))
+
+    def is_weight(self, node: Node) -> bool:
+        return node.is_constant and not self.root.is_constant
+
+    def signature(self) -> Hashable:
+        position = {node: at for at, node in enumerate(self.nodes)}
+
+        def origin(node: Node) -> Hashable:
+            if node in self.reads:
+                return self.reads.index(node), self.is_weight(node), self.placement.layout(node)
+            if not isinstance(node, Operation):
+                return node.elements
+            return node.operator, node.attributes, tuple(map(position.get, node.inputs))
+
+        parts = ((node.shape, node.dtype, origin(node)) for node in self.nodes)
+        return *parts, self.placement.layout(self.root)
+
+    def definition(self) -> Definition:
+        tensors: dict[Node, te.Tensor] = {}
+        for node in self.nodes:
+            shape, dtype = node.shape, node.dtype
+            if node in self.reads:
+                tensors[node] = te.placeholder(shape, dtype, "w" if self.is_weight(node) else "x")
+            elif isinstance(node, Operation):
+                inputs = map(tensors.get, node.inputs)
+                tensors[node] = node.operator(*inputs, **dict(node.attributes))
+            else:
+                assert node.elements is not None and dims.product(shape) == 1
+                tensors[node] = ops.literal(elements=node.elements, shape=shape, dtype=dtype)
+        arguments = *self.reads, self.root
+        return define(
+            [tensors[node] for node in arguments],
+            {tensors[node]: self.placement.layout(node) for node in arguments},
+            [tensors[node] for node in self.reads if self.is_weight(node)],
+        )
 
 
-def _recipe(node: Node, number: dict[Node, int]) -> tuple[Hashable, ...]:
-    if not isinstance(node, Operation):
-        return (node.elements,)
-    return node.operator, node.attributes, tuple(number[source] for source in node.inputs)
-
-
-def _define(
-    nodes: list[Node], reads: tuple[Node, ...], layouts: dict[Node, Layout], weights: list[Node]
-) -> Definition:
-    tensors: dict[Node, te.Tensor] = {}
-    for node in nodes:
-        if node in reads:
-            tensors[node] = te.placeholder(node.shape, node.dtype, "w" if node in weights else "x")
-        elif isinstance(node, Operation):
-            tensors[node] = node.operator(*map(tensors.get, node.inputs), **dict(node.attributes))
-        else:
-            assert node.elements is not None and dims.product(node.shape) == 1
-            tensors[node] = ops.literal(elements=node.elements, shape=node.shape, dtype=node.dtype)
-    return define(
-        [tensors[node] for node in (*reads, nodes[-1])],
-        {tensors[node]: layout for node, layout in layouts.items()},
-        [tensors[node] for node in weights],
-    )
+def _differing_numbers(bodies: Iterable[_Body]) -> dict[Node, list[Node]]:
+    """By root, those that it takes as weights. Quantized layers are equal but for their scales."""
+    families: dict[Hashable, dict[Node, list[Node]]] = defaultdict(dict)
+    for body in bodies:
+        numbers = body.numbers
+        families[body.reading(numbers).signature() if numbers else None][body.root] = numbers
+    passed: dict[Node, list[Node]] = {}
+    for family in families.values():
+        differ = [
+            len({x.scalar for x in peers}) > 1 for peers in zip(*family.values(), strict=True)
+        ]
+        passed |= {root: list(compress(numbers, differ)) for root, numbers in family.items()}
+    return passed

@@ -11,15 +11,30 @@ from kilnc.dtypes import float32, int8, int32
 from kilnc.graph.algebra import constant_operand
 from kilnc.graph.folding import apply
 from kilnc.graph.forms import Form
-from kilnc.graph.nodes import Graph, Node, Operation, constant, topological
+from kilnc.graph.nodes import Constant, Graph, Node, Operation, constant, topological
 from kilnc.graph.rewriting import Rule
 
 _SUMS = (Form.CONTRACTION, Form.REDUCTION, Form.STAGES)
 
 
 def _is_ordinary(scale: Node) -> bool:
-    """Positive, and far from where its reciprocal or its multiples would overflow."""
-    return scale.scalar is not None and 1e-20 <= scale.scalar <= 1e20
+    """Known to be positive, and far from where its reciprocal or its multiples would overflow."""
+    low, high = _extremes(scale)
+    return 1e-20 <= low <= high <= 1e20
+
+
+def _extremes(scale: Node) -> tuple[float, float]:
+    """Of a scale, or of one for each channel. They are right only if both are positive."""
+    if scale.scalar is not None:
+        return scale.scalar, scale.scalar
+    if isinstance(scale, Constant) and 0 not in scale.shape:
+        return float(scale.read().min()), float(scale.read().max())
+    if isinstance(scale, Operation) and scale.moves:
+        return _extremes(scale.inputs[0])
+    if scale.is_a(ops.multiply) and scale.is_constant:
+        (low, high), (other_low, other_high) = map(_extremes, scale.inputs)
+        return (low * other_low if low > 0 else 0), high * other_high
+    return 0, 0
 
 
 def store_unsigned(node: Operation, graph: Graph) -> Node | None:
@@ -39,8 +54,8 @@ def cancel_round_trip(node: Operation, graph: Graph) -> Node | None:
         return None
     (_, scale, zero), (q, own_scale, own_zero) = node.inputs, node.inputs[0].inputs
     same = (scale.scalar, zero.scalar, q.dtype) == (own_scale.scalar, own_zero.scalar, node.dtype)
-    exact = scale.dtype is float32 and _is_ordinary(scale) and zero.scalar is not None
-    return q if same and exact else None
+    exact = scale.dtype is float32 and None not in (scale.scalar, zero.scalar)
+    return q if same and exact and _is_ordinary(scale) else None
 
 
 def _for_source(values: Node, view: Operation) -> Node | None:
@@ -51,6 +66,8 @@ def _for_source(values: Node, view: Operation) -> Node | None:
     if view.is_a(ops.transpose):
         order = tuple(view["order"].index(axis) for axis in range(view.rank))
         return apply(ops.transpose, apply(ops.reshape, values, shape=shape), order=order)
+    if view.is_a(ops.max_pool) and set(shape[2:]) == {1}:
+        return values
     if view.is_a(ops.reshape) and shape[-1] == dims.product(shape):
         source = view.inputs[0].shape
         tails = (source[start:] for start in range(len(source)))
@@ -127,7 +144,7 @@ def drop_relu(node: Operation, graph: Graph) -> Node | None:
 def _scaled(node: Node, factor: Node, graph: Graph) -> Node | None:
     """`node * factor`, if that takes no more work at run time than `node` does."""
     if node.is_constant:
-        return apply(ops.multiply, node, factor)
+        return node if node.scalar == 0 else apply(ops.multiply, node, factor)
     if node.is_a(ops.dequantize) and node.inputs[1].is_constant:
         q, scale, zero = node.inputs
         centred = apply(ops.cast, apply(ops.dequantize, q, constant(1, int32), zero), dtype=float32)
