@@ -28,7 +28,7 @@ def private_cache(tmp_path_factory):
 
 def _runnable(name, monkeypatch):
     """Where a target cannot run, its schedules and its IR still do: LLVM splits 16-lane vectors for
-    the instructions that this machine has, and those for bfloat16 are emulated."""
+    the instructions that this machine has, and dot instructions are emulated."""
     if not target.find_target(name).missing_features():
         return name
     host, prepare = target.find_target(), machine._prepare
@@ -57,9 +57,20 @@ def level(request, monkeypatch):
     return _runnable(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["x86-64-v4-bf16", "x86-64-v4-amx"])
-def bfloat16_level(request, monkeypatch):
-    yield _runnable(request.param, monkeypatch)
+def _with_matrix_unit(name, monkeypatch):
+    yield _runnable(name, monkeypatch)
     faults, emulation.UNIT.faults = emulation.UNIT.faults, []
     assert not faults
     assert not emulation.UNIT.tiles_of, "a thread was left holding tiles"
+
+
+@pytest.fixture(params=["x86-64-v4-bf16", "x86-64-v4-amx"])
+def bfloat16_level(request, monkeypatch):
+    yield from _with_matrix_unit(request.param, monkeypatch)
+
+
+@pytest.fixture(
+    params=[*X86_LEVELS, "portable", "x86-64-v3-vnni", "x86-64-v4-vnni", "x86-64-v4-amx"]
+)
+def integer_level(request, monkeypatch):
+    yield from _with_matrix_unit(request.param, monkeypatch)

@@ -1,4 +1,4 @@
-"""Stand-ins for the bfloat16 instructions, so that their kernels run on any machine.
+"""Stand-ins for the dot instructions, so that their kernels run on any machine.
 
 Each intrinsic in a kernel's IR is replaced by a function written from Intel's description of the
 instruction. AMX is followed in Python, which also notes each use that the hardware would fault on.
@@ -61,6 +61,32 @@ define internal <16 x i16> @emulated.cvtneps2bf16.512(<16 x float> %given) #0 {
 """
 
 
+def integer_dot(name, lanes, group, extensions, accumulates):
+    """Each lane is the sum of the products of `group` neighbouring elements."""
+    narrow, wide = f"<{lanes * group} x i{32 // group}>", f"<{lanes * group} x i32>"
+    sums = f"<{lanes} x i32>"
+    first = f"{sums} %start, " * accumulates
+    lines = [
+        f"define internal {sums} @emulated.{name}({first}{narrow} %a, {narrow} %b) #0 {{",
+        f"%left = {extensions[0]} {narrow} %a to {wide}",
+        f"%right = {extensions[1]} {narrow} %b to {wide}",
+        f"%all = mul {wide} %left, %right",
+        f"%sum0 = add {sums} zeroinitializer, {'%start' if accumulates else 'zeroinitializer'}",
+    ]
+    for at in range(group):
+        picks = ", ".join(f"i32 {lane * group + at}" for lane in range(lanes))
+        lines.append(f"%part{at} = shufflevector {wide} %all, {wide} poison, {sums} <{picks}>")
+        lines.append(f"%sum{at + 1} = add {sums} %sum{at}, %part{at}")
+    return "\n".join(["", *lines, f"ret {sums} %sum{group}", "}", ""])
+
+
+INTEGER_DOTS = {
+    "vpdpbusd.512": (16, 4, ("zext", "sext"), True),
+    "vpdpbusd.256": (8, 4, ("zext", "sext"), True),
+    "pmaddw.d.512": (16, 2, ("sext", "sext"), False),
+}
+
+
 class MatrixUnit:
     """The tile registers of each thread. `faults` lists what would have been fatal."""
 
@@ -99,15 +125,28 @@ class MatrixUnit:
     def tilestored64(self, number, address, pitch):
         self.memory(number, address, pitch)[...] = self.tile(number)
 
-    def tdpbf16ps(self, *numbers):
+    def operands(self, numbers):
         assert len(set(numbers)) == 3
         sums, left, right = map(self.tile, numbers)
         assert sums.shape == (len(left), right.shape[1]) and left.shape[1] == 4 * len(right)
-        left, right = ((x.view("<u2").astype("<u4") << 16).view("<f4") for x in (left, right))
-        right = right.reshape(len(right), -1, 2).transpose(0, 2, 1).reshape(2 * len(right), -1)
-        with np.errstate(all="ignore"):
-            sums.view("<f4")[...] += left @ right
         self.products += 1
+        return sums, left, right
+
+    @staticmethod
+    def unpacked(words, group):
+        return (
+            words.reshape(len(words), -1, group).transpose(0, 2, 1).reshape(group * len(words), -1)
+        )
+
+    def tdpbf16ps(self, *numbers):
+        sums, left, right = self.operands(numbers)
+        left, right = ((x.view("<u2").astype("<u4") << 16).view("<f4") for x in (left, right))
+        with np.errstate(all="ignore"):
+            sums.view("<f4")[...] += left @ self.unpacked(right, 2)
+
+    def tdpbusd(self, *numbers):
+        sums, left, right = self.operands(numbers)
+        sums.view("<i4")[...] += left.astype("<i4") @ self.unpacked(right.view("i1"), 4)
 
     def callback(self, method, *parameters):
         def guarded(*arguments):
@@ -130,18 +169,23 @@ _CALLBACKS = {
         (UNIT.tileloadd64, _TILE, _WORD, _WORD),
         (UNIT.tilestored64, _TILE, _WORD, _WORD),
         (UNIT.tdpbf16ps, _TILE, _TILE, _TILE),
+        (UNIT.tdpbusd, _TILE, _TILE, _TILE),
     )
 }
 
 
 def emulated(text):
-    """A module's IR, needing neither AVX512-BF16 nor AMX."""
+    """A module's IR, needing none of AVX-512, VNNI and AMX."""
     for name, callback in _CALLBACKS.items():
         address = ctypes.cast(callback, ctypes.c_void_p).value
         text = text.replace(
             f"call void @llvm.x86.{name}", f"call void inttoptr (i64 {address} to ptr)"
         )
     text = re.sub(r"declare .* @llvm\.x86\.(avx512bf16|tile|ldtile|tdp).*", "", text)
+    for name, form in INTEGER_DOTS.items():
+        if (intrinsic := f"@llvm.x86.avx512.{name}") in text:
+            text = re.sub(f"declare .* {intrinsic}.*", "", text)
+            text = text.replace(intrinsic, f"@emulated.{name}") + integer_dot(name, *form)
     if "@llvm.x86.avx512bf16" not in text:
         return text
     text = text.replace("@llvm.x86.avx512bf16", "@emulated").replace(" x bfloat>", " x i16>")

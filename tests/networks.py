@@ -52,6 +52,22 @@ def encoder(layers=2, width=32, heads=4, vocabulary=50):
     return b.model(x)
 
 
+def residual_network(batch="batch", size=12, classes=10):
+    b = Builder()
+    x = b.input("image", (batch, 3, size, size))
+    x = b.Relu(b.Conv(x, weight(16, 3, 3, 3), weight(16), pads=[1] * 4, name="stem"))
+    x = b.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2])
+    y = b.Relu(b.Conv(x, weight(8, 16, 1, 1), name="narrow"))
+    y = b.Conv(y, weight(16, 8, 3, 3), weight(16), pads=[1] * 4, name="widen")
+    x = b.Conv(b.Relu(b.Add(y, x, name="sum")), weight(16, 1, 3, 3), group=16, name="depthwise")
+    features = b.Flatten(b.GlobalMaxPool(x))
+    return b.model(b.Gemm(features, weight(classes, 16), weight(classes), transB=1, name="head"))
+
+
+def images(count, size=12, seed=0):
+    return {"image": normal(np.random.default_rng(seed), count, 3, size, size)}
+
+
 def tokens(batch, length):
     mask = np.arange(length) < random.integers(1, length + 1, (batch, 1))
     return {"input_ids": random.integers(0, 50, (batch, length)), "mask": mask.astype(np.int64)}

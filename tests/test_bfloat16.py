@@ -16,7 +16,7 @@ from support import (
 )
 
 import kilnc
-from kilnc import target
+from kilnc import dtypes, target
 from kilnc.api.job import Job
 from kilnc.report import roofline
 from kilnc.report.racing import relative_error
@@ -110,8 +110,15 @@ def test_every_product_uses_the_instruction(name, instruction):
         assert (instruction in call.kernel.show("asm")) == multiplies
 
 
-@pytest.mark.parametrize("name", ["x86-64-v4-bf16", "x86-64-v4-amx"])
-def test_the_roofline_is_that_of_the_dot_instruction(name, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "dtype", "instruction"),
+    [
+        ("x86-64-v4-bf16", dtypes.bfloat16, "vdpbf16ps"),
+        ("x86-64-v4-amx", dtypes.bfloat16, "tdpbf16ps"),
+        ("x86-64-v4-vnni", dtypes.uint8, "vpdpbusd"),
+    ],
+)
+def test_the_roofline_is_that_of_the_dot_instruction(name, dtype, instruction, monkeypatch):
     built = []
 
     def build(*arguments):
@@ -119,8 +126,8 @@ def test_the_roofline_is_that_of_the_dot_instruction(name, monkeypatch):
         return lambda *arrays: None
 
     monkeypatch.setattr(roofline, "build", build)
-    roofline.peak_operations(level := target.find_target(name))
-    assert level.dots[-1].name in built[0].show("asm")
+    roofline.peak_operations(target.find_target(name), dtype)
+    assert instruction in built[0].show("asm")
 
 
 def test_without_the_instruction_the_model_is_f32_with_a_warning():
@@ -135,5 +142,5 @@ def test_the_host_has_dot_instructions_only_when_asked(monkeypatch):
     monkeypatch.setattr(target, "host_features", lambda: frozenset(target.LEVELS[0].features))
     for permitted, best in ((True, "x86-64-v4-amx"), (False, "x86-64-v4-bf16")):
         monkeypatch.setattr(target, "_may_use_tiles", lambda permitted=permitted: permitted)
-        assert target.find_target(dots=True).name == best
+        assert target.find_target(dots=[dtypes.bfloat16]).name == best
         assert target.find_target().name == "x86-64-v4"

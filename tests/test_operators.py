@@ -30,6 +30,11 @@ def integers(*shape, low=-9, high=10):
     return Fed(random.integers(low, high, shape))
 
 
+def bytes_(*shape, dtype=np.uint8):
+    """Short of the extremes, at which ONNX Runtime's sums saturate on a CPU without VNNI."""
+    return (random.integers(0, 100, shape) - 50 * (dtype is np.int8)).astype(dtype)
+
+
 def case(name, *operands, opset=20, **attributes):
     return pytest.param(name, operands, opset, attributes, id=name)
 
@@ -41,6 +46,7 @@ EDGES = Fed(
 LARGE = Fed(EDGES.array[:-3])
 FLAGS, DIVISORS = Fed(random.random((3, 11)) < 0.5), Fed(np.array([-4, -1, 1, 3, 7]))
 FOUR = [normal(random, 4) for _ in range(3)]
+GRID = 0.25, np.uint8(40)
 WINDOW = {"kernel_shape": [3, 2], "strides": [2, 3]}
 
 
@@ -154,6 +160,21 @@ CASES = [
     *(
         case("AveragePool", IMAGE, **WINDOW, pads=[1, 0, 0, 1], ceil_mode=1, count_include_pad=c)
         for c in (0, 1)
+    ),
+    case("QuantizeLinear", X, 0.03, np.uint8(9)),
+    case("QuantizeLinear", X, np.float32([0.01, 0.02, 0.1, 1, 2]), bytes_(5, dtype=np.int8)),
+    case("QuantizeLinear", X, 1e-4, np.int16(-3), opset=21),
+    case("DequantizeLinear", Fed(bytes_(4, 9)), POSITIVE.array[0, :4], bytes_(4), axis=0),
+    case("DequantizeLinear", Fed(bytes_(3, 32)), POSITIVE.array[:, :11], block_size=3, opset=21),
+    *(case("DynamicQuantizeLinear", x, outputs=3) for x in (X, POSITIVE, floats(9))),
+    case("MatMulInteger", Fed(bytes_(2, 5, 11)), bytes_(11, 7, dtype=np.int8), np.uint8(7)),
+    case("ConvInteger", Fed(bytes_(1, 3, 6, 7)), bytes_(5, 3, 3, 3), np.uint8(9), pads=[1] * 4),
+    case("QLinearMatMul", Fed(bytes_(5, 11)), *GRID, bytes_(11, 7), *GRID, 16.0, np.uint8(3)),
+    case(
+        "QLinearConv",
+        *(Fed(bytes_(1, 4, 6, 7)), *GRID, bytes_(6, 2, 3, 3), *GRID, 16.0, np.uint8(3)),
+        np.int32([5, -900, 0, 77, 1, 2]),
+        group=2,
     ),
 ]
 

@@ -15,7 +15,7 @@ from kilnc.cli.feeds import describe, feeds_for
 from kilnc.cli.options import Request, parse_shapes, split_list
 from kilnc.cli.output import milliseconds, print_json, print_table, printable, progress_bar
 from kilnc.errors import KilnError
-from kilnc.report.peers import Runner, check_peer, precision_of, start_peer
+from kilnc.report.peers import Runner, check_peer, is_quantized, precision_of, start_peer
 from kilnc.report.racing import ROUNDS, TOLERANCES, race, relative_error
 
 
@@ -30,7 +30,7 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each runtime takes.")] = ROUNDS,
     tolerance: Annotated[
         float | None,
-        typer.Option(help="The relative error that fails the check. Default: 1e-4; in bf16, 5e-2."),
+        typer.Option(help="The relative error that fails. Default: 1e-4; bf16 0.05; int8 0.15."),
     ] = None,
     target: options.TargetOption = "host",
     precision: options.PrecisionOption = "f32",
@@ -53,7 +53,8 @@ def bench(
     runners["kilnc"]()
     precision, path = precision_of(compiled), onnx or source or Path()
     runners |= {peer: start_peer(peer, path, feeds, compiled.threads, precision) for peer in peers}
-    tolerance = TOLERANCES[precision] if tolerance is None else tolerance
+    if tolerance is None:
+        tolerance = TOLERANCES["int8" if is_quantized(compiled) else precision]
 
     reference = "onnxruntime" if "onnxruntime" in peers else next(iter(peers), "kilnc")
     expected = runners[reference]()

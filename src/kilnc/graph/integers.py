@@ -84,6 +84,8 @@ def _operands(node: Operation) -> tuple[_Quantized, _Quantized] | None:
     """If their scales and zero points can be taken out of the sum."""
     if not node.is_a(ops.matmul, ops.convolve) or node.is_constant:
         return None
+    if node.dtype is not node.inputs[0].dtype:  # It is an integer product already.
+        return None
     left, right = map(_quantized, node.inputs)
     fits = node.dtype is int32 or (
         node.dtype is float32 and dims.limits(_depth(node))[1] <= _LONGEST_SUM

@@ -55,6 +55,13 @@ def precision_of(model: Model) -> str:
     return native.variant.get("precision", "f32") if isinstance(native, NativeModel) else "f32"
 
 
+def is_quantized(model: Model) -> bool:
+    """Whether it rounds any activation to integers."""
+    native = getattr(model, "default", model)
+    kernels = native.variant["kernels"] if isinstance(native, NativeModel) else []
+    return any({"quantize", "requantize"} & set(kernel["operators"]) for kernel in kernels)
+
+
 def operand_type(model: NativeModel) -> DType:
     """The narrowest that its products are formed in."""
     usual = dtypes.bfloat16 if precision_of(model) == "bf16" else dtypes.float32
