@@ -1,5 +1,7 @@
 """Quantized operators: sums are exact on every instruction set, and bytes stay bytes."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -148,6 +150,13 @@ def test_layers_that_differ_only_in_their_scales_share_a_kernel():
 def test_every_product_uses_the_instruction(name, instruction):
     calls = Job.of(chain(2), target=name).run().calls
     assert [instruction in call.kernel.show("asm") for call in calls] == [False, True, True]
+
+
+def test_sums_of_16_bit_products_stay_in_registers():
+    code = Job.of(chain(1), target="x86-64-v3").run().calls[-1].kernel.show("asm")
+    assert not re.search(
+        r"vpmaddwd.*\n(.*\n){0,3}.*vmovdq.*ymm.*rsp\)\n(.*\n){0,3}.*vpmaddwd", code
+    )
 
 
 def test_tensors_stay_in_bytes_between_convolutions():

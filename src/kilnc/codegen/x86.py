@@ -41,7 +41,11 @@ def pmaddwd(sums: Value, left: Value, right: Value) -> Value:
     lanes = _register_lanes(sums)
     pairs = [word.resized(lanes).reinterpreted("i16", 2 * lanes) for word in (left, right)]
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
-    return sums + sums.builder.call(f"@llvm.x86.{name}", "i32", pairs, lanes).resized(sums.lanes)
+    total = sums + sums.builder.call(f"@llvm.x86.{name}", "i32", pairs, lanes).resized(sums.lanes)
+    # Unfenced, LLVM adds the products of several steps to one another first, and spills them.
+    fence = f"@llvm.arithmetic.fence.v{sums.lanes}f32"
+    fenced = sums.builder.call(fence, "float", [total.to("bitcast", "float")], sums.lanes)
+    return fenced.to("bitcast", "i32")
 
 
 DOTS = {dot.__name__: dot for dot in (vdpbf16ps, vpdpbusd, pmaddwd)}
