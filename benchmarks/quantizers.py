@@ -9,6 +9,7 @@ import nncf
 import onnx
 import openvino
 from onnxruntime import quantization
+from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 from onnxruntime.transformers import optimizer
 from tasks import Feeds
 
@@ -26,9 +27,19 @@ def _is_transformer(source: Path) -> bool:
     return any(node.op_type == "Softmax" for node in nodes)
 
 
+def _with_scales_per_channel(source: Path) -> onnx.ModelProto:
+    """Those need operator set 13. The converter keeps a softmax whole only if it knows ranks."""
+    model = onnx.load(source)
+    if model.opset_import[0].version >= 13:
+        return model
+    return onnx.version_converter.convert_version(
+        SymbolicShapeInference.infer_shapes(model, auto_merge=True), 13
+    )
+
+
 def onnxruntime_static(source: Path, calibration: list[Feeds], result: Path) -> None:
     quantization.quantize_static(
-        onnx.load(source),
+        _with_scales_per_channel(source),
         result,
         _Reader(calibration[:32]),  # It keeps every tensor's extremes for every sample.
         per_channel=True,

@@ -1,5 +1,6 @@
 """Files written by earlier releases still open. Add one for each format version; replace none."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -31,12 +32,13 @@ def stored_operator(dtype):
     return [x, ids, te.compute((n, m), lambda i, j: x[ids[i], j] + totals[j], "y")]
 
 
-pytestmark = pytest.mark.skipif(
+needs_x86 = pytest.mark.skipif(
     (sys.platform, target.host_architecture()) != ("linux", "x86_64"),
     reason="the files hold code for x86-64-v2 on Linux",
 )
 
 
+@needs_x86
 @pytest.mark.parametrize("name", ["format1.kiln"])
 def test_a_stored_artifact_still_runs(name):
     model, ids = kilnc.load(STORED / name), np.arange(700) % 10
@@ -47,6 +49,7 @@ def test_a_stored_artifact_still_runs(name):
         model.run({"ids": ids + 1})
 
 
+@needs_x86
 @pytest.mark.parametrize("name", ["format1.kops"])
 def test_a_stored_library_still_runs(name):
     operator = kilnc.load_library(STORED / name).stored_operator
@@ -57,3 +60,19 @@ def test_a_stored_library_still_runs(name):
     assert_close(out, TABLE + TABLE.sum(0))
     with pytest.raises(kilnc.InputError, match="index 3 is out of range"):
         operator(x, ids + 1, y)
+
+
+def planned_model():
+    """Its weights are exact on every machine, and so is its fingerprint."""
+    b, weights = Builder(), np.float32(np.arange(32).reshape(8, 4) * 7 % 11 - 5) / 4
+    x = b.MatMul(b.input("x", ("n", 8)), weights, name="first")
+    return b.model(b.Gemm(x, weights, transB=1, name="second")), weights
+
+
+@pytest.mark.parametrize("name", ["format1.plan.json"])
+def test_a_stored_plan_still_applies(name):
+    proto, weights = planned_model()
+    result = kilnc.compress(proto, plan=STORED / name)
+    assert result.plan == json.loads((STORED / name).read_text())
+    (ours,) = kilnc.compile(result.model).run({"x": TABLE}).values()
+    assert_close(ours, TABLE @ weights @ weights.T, tolerance=0.02)
