@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test export race race-int8 race-kernels race-reorders clean
+.PHONY: demo test export race race-int8 race-kernels race-reorders race-tuner pretrain clean
 
 demo: $(VENV)/.product
 	$(BIN)/kilnc demo
@@ -31,6 +31,12 @@ race-kernels: $(VENV)/.benchmarks
 
 race-reorders: $(VENV)/.product
 	$(BIN)/python benchmarks/reorders.py $(ARGS)
+
+race-tuner: $(VENV)/.tune
+	$(BIN)/python benchmarks/tuning.py $(ARGS)
+
+pretrain: $(VENV)/.tune
+	$(BIN)/python benchmarks/pretrain.py --records $(VENV)/pretraining.sqlite $(ARGS)
 
 clean:
 	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache .hypothesis

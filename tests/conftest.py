@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import emulation
 import pytest
@@ -23,6 +24,8 @@ X86_LEVELS = ["x86-64-v2", "x86-64-v3", "x86-64-v4"]
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["KILNC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    # Tuners take turns by a lock in this folder, and parallel tests would wait for one another.
+    os.environ["TMPDIR"] = tempfile.tempdir = str(tmp_path_factory.mktemp("temporary"))
     os.environ.pop("KILNC_NUM_THREADS", None)
 
 

@@ -94,6 +94,17 @@ def test_a_missed_budget_exits_with_1_and_writes_nothing(kilnc, tmp_path):
     assert "1 samples that did not calibrate" in kilnc(f"{line} 0")
 
 
+def test_tune_then_carry_the_records_over(kilnc):
+    printed = kilnc("tune m.onnx --budget 3 --at input_ids=1x9 --records a.db -o m.kiln")
+    assert "Before, ms" in printed and "softmax" in printed
+    kilnc("run m.kiln --inputs in.npz -o out.npz")
+    count = json.loads(kilnc("records export --records a.db -o a.jsonl --json"))["records"]
+    assert f"Added {count} records" in kilnc("records merge a.jsonl --records b.db")
+    assert kilnc("inspect m.onnx --records b.db --ir schedule") == kilnc(
+        "inspect m.kiln --ir schedule"
+    )
+
+
 def test_names_stay_text(kilnc, tmp_path):
     b = Builder()
     proto = b.model(b.Relu(b.input('@"x{0}', ("a %b",)), name="[/bold]\x1b[2J{}"))
@@ -122,6 +133,9 @@ def test_names_stay_text(kilnc, tmp_path):
         ("compress m.onnx --data in.npz", "Name the file to write"),
         ("compress m.onnx -o x.onnx", "needs data"),
         ("compress m.onnx --explain --plugin absent.py", "Cannot load absent.py"),
+        ("tune m.onnx --budget -1", "number of seconds"),
+        ("tune m.onnx --records in.npz", "not a database"),
+        ("compile m.onnx -o x.kiln --records absent.db", "do not exist"),
         ("inspect m.onnx --ir bytecode", "Choose from: graph"),
     ],
 )

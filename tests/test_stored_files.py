@@ -1,6 +1,7 @@
 """Files written by earlier releases still open. Add one for each format version; replace none."""
 
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -76,3 +77,15 @@ def test_a_stored_plan_still_applies(name):
     assert result.plan == json.loads((STORED / name).read_text())
     (ours,) = kilnc.compile(result.model).run({"x": TABLE}).values()
     assert_close(ours, TABLE @ weights @ weights.T, tolerance=0.02)
+
+
+@pytest.mark.parametrize("name", ["format1.sqlite", "format1.jsonl"])
+def test_stored_records_still_open(name, tmp_path):
+    if name.endswith(".jsonl"):
+        kilnc.tuning.merge_records(STORED / name, tmp_path / "db")
+    else:
+        shutil.copy(STORED / name, tmp_path / "db")
+    assert kilnc.tuning.export_records(tmp_path / "lines", tmp_path / "db") == 2
+    ours, theirs = (path.read_text() for path in (tmp_path / "lines", STORED / "format1.jsonl"))
+    for new, old in zip(ours.splitlines(), theirs.splitlines(), strict=True):
+        assert json.loads(old).items() - {("format", 1)} <= json.loads(new).items()

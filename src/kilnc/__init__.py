@@ -17,13 +17,15 @@ from kilnc.errors import (
     KilnError,
     KilnWarning,
     ModelError,
+    RecordsError,
     ScheduleError,
+    TuningError,
     UnsupportedError,
 )
 from kilnc.version import __version__
 
 if TYPE_CHECKING:
-    from kilnc import te
+    from kilnc import te, tuning
     from kilnc.api import compile
     from kilnc.compression import Compressed, Encoding, compress, register_method, track
     from kilnc.dtypes import ALL_TYPES, FLOAT_TYPES, INTEGER_TYPES
@@ -39,6 +41,7 @@ if TYPE_CHECKING:
         merge_axes,
     )
     from kilnc.schedule import Schedule, steps
+    from kilnc.tuning import Tuned, tune
 
 __all__ = [
     "ALL_TYPES",
@@ -58,11 +61,14 @@ __all__ = [
     "ModelError",
     "Operator",
     "OperatorLibrary",
+    "RecordsError",
     "Region",
     "Reorder",
     "Schedule",
     "ScheduleError",
     "TensorSpec",
+    "Tuned",
+    "TuningError",
     "UnsupportedError",
     "__version__",
     "build",
@@ -77,15 +83,17 @@ __all__ = [
     "steps",
     "te",
     "track",
+    "tune",
+    "tuning",
 ]
 
 # Each is asked in turn for a name, so the lighter come first.
-_HOMES = ("dtypes", "runtime", "schedule", "kernels", "api", "compression")
+_HOMES = ("dtypes", "runtime", "schedule", "kernels", "api", "tuning", "compression")
 
 
 def __getattr__(name: str) -> Any:
-    if name == "te":
-        return import_module("kilnc.te")
+    if name in ("te", "tuning"):
+        return import_module(f"kilnc.{name}")
     for home in _HOMES if name in __all__ else ():
         if hasattr(module := import_module(f"kilnc.{home}"), name):
             return getattr(module, name)

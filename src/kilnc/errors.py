@@ -47,6 +47,14 @@ class BudgetError(KilnError):
         self.result = result
 
 
+class RecordsError(KilnError):
+    """A tuning database or an exported file of it cannot be used. It is left as it was."""
+
+
+class TuningError(KilnError):
+    """Tuning cannot go on: an option is wrong, or there is nowhere to measure."""
+
+
 class KilnWarning(UserWarning):
     """The result is right, but it was not made in the way that was asked for."""
 

@@ -12,7 +12,7 @@ from kilnc.codegen.driver import emit_driver
 from kilnc.graph import Graph, Node, algebra, quantization
 from kilnc.graph.calls import Call, KernelLibrary
 from kilnc.graph.constants import Evaluator, pack_weights, plan_weights
-from kilnc.graph.convolutions import winograd_rule
+from kilnc.graph.convolutions import Places, winograd_rule
 from kilnc.graph.fusion import fuse
 from kilnc.graph.integers import integer_product_rule
 from kilnc.graph.layouts import choose_layouts
@@ -21,6 +21,7 @@ from kilnc.graph.program import Program, sequence
 from kilnc.graph.pruning import prune_rows
 from kilnc.graph.rewriting import rewrite
 from kilnc.kernels import Progress, generate_code, runtime_code
+from kilnc.kernels.records import UNTUNED, Winners
 from kilnc.runtime.artifact import Artifact, platform_entry
 from kilnc.runtime.manifest import Manifest, TensorEntry, VariantEntry
 from kilnc.target import Target
@@ -35,6 +36,7 @@ class Compilation:
     calls: list[Call]
     program: Program
     artifact: Artifact[Manifest]
+    places: Places  # Where the graph could have taken another form.
 
 
 def compile_graph(
@@ -46,6 +48,7 @@ def compile_graph(
     folded_inputs: Sequence[str] = (),
     progress: Progress = lambda *_: None,
     literal: bool = False,
+    winners: Winners = UNTUNED,
 ) -> Compilation:
     """If `literal`, quantized operators run one by one as they are defined, with no shortcuts."""
     if not literal:
@@ -57,12 +60,13 @@ def compile_graph(
         graph = rewrite(graph, quantization.ROUNDING_RULES)
     graph = prune_rows(graph)
     # After the rules above, which fold batch norms into weights that are still 3 x 3.
-    graph = rewrite(graph, [winograd_rule(target, bfloat16)])
+    places: Places = {}
+    graph = rewrite(graph, [winograd_rule(target, bfloat16, winners, places)])
     if bfloat16:
         graph = round_products(graph)
     # Layouts come before fusion, which must know along which axes a kernel's rows lie.
     graph, placement = choose_layouts(graph)
-    calls = KernelLibrary(target).calls(fuse(graph, placement), placement)
+    calls = KernelLibrary(target, winners).calls(fuse(graph, placement), placement)
 
     # Only now is it known how each schedule wants its constants laid out.
     packing = plan_weights(calls, evaluator)
@@ -92,7 +96,7 @@ def compile_graph(
         },
         [*(memoryview(part) for part in code), weights],
     )
-    return Compilation(graph, calls, program, artifact)
+    return Compilation(graph, calls, program, artifact, places)
 
 
 def _describe(name: str, node: Node) -> TensorEntry:

@@ -140,6 +140,18 @@ def host_architecture() -> str:
 
 
 @cache
+def host_processor() -> str:
+    """What tells one model of CPU from another, as far as a virtual machine shows it."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    except OSError:
+        lines = []
+    facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    numbers = ".".join(facts[key] for key in ("cpu family", "model", "CPU part") if key in facts)
+    return " ".join(filter(None, [facts.get("model name"), llvm.get_host_cpu_name(), numbers]))
+
+
+@cache
 def host_features() -> frozenset[str]:
     try:
         return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)

@@ -8,6 +8,7 @@ from kilnc import frontend
 from kilnc.api.job import Job
 from kilnc.api.specialising import SpecialisingModel
 from kilnc.kernels import Progress
+from kilnc.kernels.records import RecordsPath
 from kilnc.runtime import Model, NativeModel
 
 
@@ -18,6 +19,8 @@ def compile(
     precision: str = "f32",
     threads: int | None = None,
     backends: Sequence[str] | None = None,
+    *,
+    records: RecordsPath = None,
 ) -> Model:
     """Compile an ONNX model to native code.
 
@@ -30,11 +33,12 @@ def compile(
             bfloat16; a CPU with no instruction for those gets f32, and a `KilnWarning`.
         threads: At most this many run a call. By default `KILNC_NUM_THREADS`, or all we may use.
         backends: `["native"]`.
+        records: The tuning database whose winners are used. By default the user's own.
 
     Raises:
         KilnError: The model cannot be read or compiled, or an option is wrong.
     """
-    return compile_job(Job.of(model, shapes, target, precision, threads, backends))
+    return compile_job(Job.of(model, shapes, target, precision, threads, backends, records))
 
 
 def compile_job(job: Job, progress: Progress = lambda *_: None) -> Model:

@@ -12,6 +12,7 @@ from kilnc.errors import KilnWarning, UnsupportedError
 from kilnc.frontend.inputs import Shapes
 from kilnc.graph.constants import Evaluator
 from kilnc.kernels import Progress, compiling
+from kilnc.kernels.records import UNTUNED, RecordsPath, Winners
 from kilnc.runtime.pool import thread_count
 from kilnc.target import LEVELS, Target, find_target
 
@@ -23,6 +24,7 @@ class Job:
     target: Target
     bfloat16: bool = False
     literal: bool = False  # Quantized operators run as they are defined, with no integer kernels.
+    winners: Winners = UNTUNED
 
     @staticmethod
     def of(
@@ -32,6 +34,7 @@ class Job:
         precision: str = "f32",
         threads: int | None = None,
         backends: Sequence[str] | None = None,
+        records: RecordsPath | Winners = None,
     ) -> Job:
         if precision not in ("f32", "bf16"):
             raise UnsupportedError(f"Unknown precision {precision!r}. Use 'f32' or 'bf16'.")
@@ -44,7 +47,8 @@ class Job:
         if bfloat16 and not described.has_bfloat16:
             warnings.warn(_without_bfloat16(name), KilnWarning, stacklevel=3)
         shapes = {} if shapes is None else shapes
-        return Job(source, shapes, described, bfloat16 and described.has_bfloat16)
+        winners = records if isinstance(records, Winners) else Winners.stored(records, described)
+        return Job(source, shapes, described, bfloat16 and described.has_bfloat16, winners=winners)
 
     def run(
         self,
@@ -70,6 +74,7 @@ class Job:
                 folded,
                 progress,
                 self.literal,
+                self.winners,
             )
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import kilnc
-from kilnc.cli import bench, compiling, compress, demo, inspect, reorder, track
+from kilnc.cli import bench, compiling, compress, demo, inspect, records, reorder, track, tune
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command("demo")(demo.demo)
@@ -17,6 +17,8 @@ app.command("compile")(compiling.compile_command)
 app.command("run")(compiling.run)
 app.command("bench")(bench.bench)
 app.command("inspect")(inspect.inspect)
+app.command("tune")(tune.tune)
+app.add_typer(records.app, name="records")
 app.command("compress")(compress.compress)
 app.command("track")(track.track)
 app.command("reorder", context_settings=reorder.CONTEXT)(reorder.reorder)

@@ -11,10 +11,10 @@ from typing import Annotated, Any
 import typer
 
 from kilnc.cli import options
-from kilnc.cli.feeds import describe, feeds_for
 from kilnc.cli.options import Request, parse_shapes, split_list
 from kilnc.cli.output import milliseconds, print_json, print_table, printable, progress_bar
 from kilnc.errors import KilnError
+from kilnc.report.feeds import describe, feeds_for
 from kilnc.report.peers import Runner, check_peer, is_quantized, precision_of, start_peer
 from kilnc.report.racing import ROUNDS, TOLERANCES, race, relative_error
 
@@ -36,10 +36,11 @@ def bench(
     precision: options.PrecisionOption = "f32",
     threads: options.ThreadsOption = None,
     backends: options.BackendsOption = None,
+    records: options.RecordsOption = None,
     json: options.JsonOption = False,
 ) -> None:
     """Time a model, and check and race it against other runtimes."""
-    request = Request(model, parse_shapes(shape), target, precision, threads, backends)
+    request = Request(model, parse_shapes(shape), target, precision, threads, backends, records)
     peers = list(dict.fromkeys(split_list(vs)))
     for peer in peers:
         check_peer(peer)

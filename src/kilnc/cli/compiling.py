@@ -10,10 +10,10 @@ import typer
 
 from kilnc.archives import read_arrays, write_arrays
 from kilnc.cli import options
-from kilnc.cli.feeds import describe
 from kilnc.cli.options import Request, parse_shapes, refuse_to_overwrite
 from kilnc.cli.output import print_json, printable
 from kilnc.errors import KilnError
+from kilnc.report.feeds import describe
 
 
 def compile_command(
@@ -24,10 +24,11 @@ def compile_command(
     precision: options.PrecisionOption = "f32",
     threads: options.ThreadsOption = None,
     backends: options.BackendsOption = None,
+    records: options.RecordsOption = None,
     json: options.JsonOption = False,
 ) -> None:
     """Compile an ONNX model to a .kiln file."""
-    request = Request(model, parse_shapes(shape), target, precision, threads, backends)
+    request = Request(model, parse_shapes(shape), target, precision, threads, backends, records)
     if request.is_compiled:
         raise KilnError(f"{model} is not an ONNX model to compile: it is named or marked as .kiln.")
     refuse_to_overwrite(output, model)
@@ -52,12 +53,15 @@ def run(
     precision: options.PrecisionOption = "f32",
     threads: options.ThreadsOption = None,
     backends: options.BackendsOption = None,
+    records: options.RecordsOption = None,
     json: options.JsonOption = False,
 ) -> None:
     """Run a model on the arrays in an .npz file."""
     refuse_to_overwrite(output, model, inputs)
     feeds = read_arrays(inputs)
-    compiled, _ = Request(model, parse_shapes(shape), target, precision, threads, backends).open()
+    compiled, _ = Request(
+        model, parse_shapes(shape), target, precision, threads, backends, records
+    ).open()
     results = compiled.run(feeds)
     write_arrays(output, results)
     if json:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from kilnc.cli import options
-from kilnc.cli.options import read_onnx, refuse_to_overwrite
+from kilnc.cli.options import check_destination, read_onnx, refuse_to_overwrite
 from kilnc.cli.output import milliseconds, print_json, print_table, printable, progress_bar
 from kilnc.cli.plugins import import_plugins, load_function
 from kilnc.errors import BudgetError, KilnError
@@ -107,13 +107,9 @@ def compress(
 def _check_destinations(
     output: Path, save_plan: Path | None, inputs: list[Path | None], plan: Path | None
 ) -> None:
-    """Beforehand, so that minutes of calibration are not lost to a mistyped folder."""
     refuse_to_overwrite(output, plan)
     for path in filter(None, (output, save_plan)):
-        refuse_to_overwrite(path, *inputs)
-        if path.is_dir() or not path.expanduser().absolute().parent.is_dir():
-            reason = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-            raise KilnError(f"Cannot write {path}: {reason}.")
+        check_destination(path, *inputs)
     if save_plan and save_plan.resolve() == output.resolve():
         raise KilnError(f"The model and the plan cannot both go to {output}.")
 

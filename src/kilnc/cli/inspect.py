@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kilnc.cli import options
-from kilnc.cli.feeds import feeds_for
 from kilnc.cli.options import Request, parse_shapes
 from kilnc.cli.output import milliseconds, print_json, print_table, printable, progress_bar
 from kilnc.errors import KilnError
+from kilnc.report.feeds import feeds_for
 from kilnc.report.peers import operand_type
-from kilnc.report.profile import KernelUse, kernel_uses
+from kilnc.report.profile import KernelUse, kernel_uses, summary
 from kilnc.runtime import NativeModel
 from kilnc.target import find_target
 
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     from kilnc.pipeline import Compilation
 
 LEVELS = ("graph", "te", "schedule", "loops", "unrolled", "llvm", "asm", "driver")
-_VIEWS = ("reshape", "transpose", "slice_axis", "expand", "literal")
 
 
 def inspect(
@@ -41,13 +39,14 @@ def inspect(
     target: options.TargetOption = "host",
     precision: options.PrecisionOption = "f32",
     threads: options.ThreadsOption = None,
+    records: options.RecordsOption = None,
     json: options.JsonOption = False,
 ) -> None:
     """Show a model's kernels, their schedules and code, or where its time goes."""
     level = ir and ir.lower()
     if level is not None and level not in LEVELS:
         raise KilnError(f"Unknown level {ir!r}. Choose from: {', '.join(LEVELS)}.")
-    request = Request(model, parse_shapes(shape), target, precision, threads)
+    request = Request(model, parse_shapes(shape), target, precision, threads, records=records)
     native, compilation = _open(request)
     if level is not None:
         listings = _listings(native, compilation, level, kernel)
@@ -97,7 +96,7 @@ def _listings(
         )
     numbers = range(len(entries)) if only is None else [only]
     titles = {
-        number: f"kernel {number}: {_summary(entries[number]['operators'])}" for number in numbers
+        number: f"kernel {number}: {summary(entries[number]['operators'])}" for number in numbers
     }
     if level == "schedule":
         return {
@@ -111,11 +110,6 @@ def _listings(
         return {level: str(compilation.graph if level == "graph" else compilation.program)}
     kernels = list(compilation.program.kernels.values())
     return {title: kernels[number].show(level) for number, title in titles.items()}
-
-
-def _summary(operators: list[str]) -> str:
-    counts = Counter([name for name in operators if name not in _VIEWS] or operators)
-    return ", ".join(name if count == 1 else f"{count} {name}" for name, count in counts.items())
 
 
 def _report(model: NativeModel, uses: list[KernelUse]) -> dict[str, Any]:
@@ -162,7 +156,7 @@ def _print_report(report: dict[str, Any], profiled: bool) -> None:
             rates = (f"{kernel[key] / seconds / 1e9:.0f}" for key in ("operations", "bytes"))
             cells += [milliseconds(seconds), *rates, f"{kernel['of_roofline']:.0%}"]
         covered = "".join(nodes[:1]) + (f" and {len(nodes) - 1} more" if nodes[1:] else "")
-        return [*cells, _summary(kernel["operators"]), " x ".join(kernel["shape"]), covered]
+        return [*cells, summary(kernel["operators"]), " x ".join(kernel["shape"]), covered]
 
     print_table(
         [">Kernel", ">Launches", *timing, "Operators", "Result", "Nodes"], map(row, kernels)

@@ -40,6 +40,9 @@ InputsOption = Annotated[
     Path | None,
     typer.Option("--inputs", help="An .npz with an array for each input. Default: made up."),
 ]
+RecordsOption = Annotated[
+    Path | None, typer.Option(metavar="DB", help="The tuning database. Default: your own.")
+]
 ConfigOption = Annotated[Path | None, typer.Option(help="Strategies, in YAML or JSON.")]
 PluginOption = Annotated[
     list[str] | None, typer.Option(help="A Python file or module that registers methods.")
@@ -73,6 +76,7 @@ class Request:
     precision: str = "f32"
     threads: int | None = None
     backends: str | None = None
+    records: Path | None = None
 
     @property
     def is_compiled(self) -> bool:
@@ -91,7 +95,13 @@ class Request:
 
         backends = split_list(self.backends) or None
         return Job.of(
-            self.model, self.shapes, self.target, self.precision.lower(), self.threads, backends
+            self.model,
+            self.shapes,
+            self.target,
+            self.precision.lower(),
+            self.threads,
+            backends,
+            self.records,
         )
 
     def open(self) -> tuple[Model, Path | None]:
@@ -121,3 +131,11 @@ def refuse_to_overwrite(output: Path, *sources: str | Path | None) -> None:
     for source in sources:
         if source and output.exists() and Path(source).exists() and output.samefile(source):
             raise KilnError(f"The output would overwrite {source}. Choose another name.")
+
+
+def check_destination(path: Path, *sources: str | Path | None) -> None:
+    """Beforehand, so that minutes of work are not lost to a mistyped folder."""
+    refuse_to_overwrite(path, *sources)
+    if path.is_dir() or not path.expanduser().absolute().parent.is_dir():
+        reason = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+        raise KilnError(f"Cannot write {path}: {reason}.")

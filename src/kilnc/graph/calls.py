@@ -14,6 +14,7 @@ from kilnc.graph.fusion import Group
 from kilnc.graph.layouts import Placement
 from kilnc.graph.nodes import Node, Operation, topological
 from kilnc.kernels import Kernel, make_kernel
+from kilnc.kernels.records import UNTUNED, Winners
 from kilnc.layout import Layout
 from kilnc.schedule import Definition, define
 from kilnc.target import Target
@@ -40,6 +41,7 @@ class KernelLibrary:
     """Makes calls. Groups that differ only in which tensors they are given share one kernel."""
 
     target: Target
+    winners: Winners = UNTUNED
     kernels: dict[Hashable, Kernel] = field(default_factory=dict)
 
     def calls(self, groups: list[Group], placement: Placement) -> list[Call]:
@@ -59,9 +61,12 @@ class KernelLibrary:
         )
         return [call for call in calls if call]
 
+    def _kernel(self, definition: Definition) -> Kernel:
+        return make_kernel(definition, self.target, self.winners.schedule(definition, self.target))
+
     def _call(self, body: _Body) -> Call:
         if (signature := body.signature()) not in self.kernels:
-            self.kernels[signature] = make_kernel(body.definition(), self.target)
+            self.kernels[signature] = self._kernel(body.definition())
         return Call(self.kernels[signature], body.reads, body.root, body.operations)
 
     def _halo(self, node: Operation, placement: Placement) -> Call | None:
@@ -88,7 +93,7 @@ class KernelLibrary:
             return None
         signature = (value, *((slab.shape, window) for slab, window in slabs.items()))
         if signature not in self.kernels:
-            self.kernels[signature] = make_kernel(define(list(slabs), slabs), self.target)
+            self.kernels[signature] = self._kernel(define(list(slabs), slabs))
         return Call(self.kernels[signature], (), node, (node,))
 
 

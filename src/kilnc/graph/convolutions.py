@@ -8,6 +8,7 @@ from kilnc import dims, dtypes, ops
 from kilnc.graph.folding import apply
 from kilnc.graph.nodes import Graph, Node, Operation, constant
 from kilnc.graph.rewriting import Rule
+from kilnc.kernels.records import Winners
 from kilnc.target import Target
 
 _WEIGHT_BYTES_PER_CYCLE = 4  # For one core. A whole model's weights fit in no cache.
@@ -15,9 +16,13 @@ _TRANSFORM_CYCLES = 5  # For each vector at each point, in or out, with its trip
 _LEAST_CHANNELS = 32  # With fewer, the transforms' scalar overheads outweigh what is saved.
 _LEAST_GAIN = 1.15  # Below this, the direct form's accuracy and smaller weights are worth more.
 
+FORMS = (0, *ops.TILE_SIZES)  # Direct, or Winograd's with tiles of such a size.
 
-def winograd_rule(target: Target, bfloat16: bool) -> Rule:
-    """With `bfloat16`, its rival is a direct convolution in that type."""
+Places = dict[str, list[str]]  # For each shape of convolution that has a choice, its nodes.
+
+
+def winograd_rule(target: Target, bfloat16: bool, winners: Winners, places: Places) -> Rule:
+    """With `bfloat16`, its rival is a direct convolution in that type. It fills in `places`."""
     advantage = _LEAST_GAIN
     if bfloat16:
         advantage *= max(dot.group * dot.rows for dot in target.dots_on([dtypes.bfloat16]))
@@ -25,9 +30,13 @@ def winograd_rule(target: Target, bfloat16: bool) -> Rule:
     def use_winograd(node: Operation, graph: Graph) -> Node | None:
         if not _is_eligible(node) or node in graph.results:
             return None
-        size = min(ops.TILE_SIZES, key=lambda size: _cycles(node, size, target))
-        pays = _cycles(node, size, target) * advantage < _cycles(node, None, target)
-        return _by_winograd(node, size) if pays else None
+        place = f"convolve {node.shape} by {node.inputs[1].shape}" + " in bfloat16" * bfloat16
+        places[place] = list(dict.fromkeys([*places.get(place, ()), *node.origins]))
+        if (size := winners.form(place, FORMS)) is None:
+            size = min(
+                FORMS, key=lambda size: _cycles(node, size, target) * (advantage if size else 1)
+            )
+        return _by_winograd(node, size) if size else None
 
     return use_winograd
 
@@ -41,11 +50,11 @@ def _is_eligible(node: Operation) -> bool:
     return plain and wide and weights.is_constant and weights.shape[2:] == (3, 3)
 
 
-def _cycles(node: Operation, size: int | None, target: Target) -> float:
+def _cycles(node: Operation, size: int, target: Target) -> float:
     """With tiles of `size`, or directly."""
     batch, filters, height, width = map(dims.typical, node.shape)
     channels = dims.typical(node.inputs[1].shape[1])
-    points = 9 if size is None else (size + 2) ** 2
+    points = (size + 2) ** 2 if size else 9
     tiles = batch * math.ceil(height / (size or 1)) * math.ceil(width / (size or 1))
     vectors_in, vectors_out = (math.ceil(count / target.lanes) for count in (channels, filters))
     arithmetic = points * tiles * channels * vectors_out / (2 if target.fused_multiply_add else 1)

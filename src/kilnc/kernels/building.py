@@ -12,6 +12,7 @@ from kilnc.errors import ExpressionError, UnsupportedError
 from kilnc.kernels.bounds import check_bounds
 from kilnc.kernels.broadcasting import OwnSizes, adopt_loop_sizes, broadcast_inputs
 from kilnc.kernels.compiler import Kernel, compiling, make_kernel
+from kilnc.kernels.records import UNTUNED, RecordsPath, Winners
 from kilnc.kernels.requests import (
     OutputTypes,
     Requests,
@@ -56,6 +57,7 @@ def build(
     req: Requests = "write",
     otype: OutputTypes = None,
     auto_broadcast: bool = False,
+    records: RecordsPath = None,
 ) -> BuiltKernel:
     """Compile a kernel that reads the placeholders among `tensors` and writes the others.
 
@@ -68,13 +70,15 @@ def build(
             has one for each output.
         otype: The outputs' type, to which results are converted before they are written or added.
         auto_broadcast: Any axis of an input may be 1 long, and is then repeated.
+        records: The tuning database that may have a schedule. By default the user's own.
 
     Raises:
         KilnError: The expression is malformed or reads out of range, or a step is illegal.
     """
     with compiling(), te.refusing_deep_expressions():
         machine = kernel_target(target, threads)
-        return BuiltKernel(prepare(tensors, schedule, machine, req, otype, auto_broadcast))
+        winners = Winners.stored(records, machine)
+        return BuiltKernel(prepare(tensors, schedule, machine, req, otype, auto_broadcast, winners))
 
 
 def kernel_target(name: str, threads: int | None) -> Target:
@@ -139,6 +143,7 @@ def prepare(
     req: Requests,
     otype: OutputTypes,
     auto_broadcast: bool,
+    winners: Winners = UNTUNED,
 ) -> Prepared:
     _check_tensors(tensors)
     requests = checked_requests(tensors, req)
@@ -161,7 +166,7 @@ def prepare(
         arguments.append(_argument_entry(declared[at], tensor.dtype, request, own_sizes[at]))
     definition = define([tensor for _, tensor in passed])
     chosen = None if schedule is None else Schedule.given(schedule, definition.sizes)
-    kernel = make_kernel(definition, target, chosen)
+    kernel = make_kernel(definition, target, chosen or winners.schedule(definition, target))
     if chosen:
         lower(definition, chosen, kernel.target.lanes)  # An illegal one is refused here and now.
     return Prepared(kernel, arguments, sizes, requirements, [at for at, _ in passed], own_sizes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,6 +14,7 @@ from kilnc.runtime.model import Feeds
 
 _SECONDS = 1.0
 _LEAST_RUNS = 5
+_VIEWS = ("reshape", "transpose", "slice_axis", "expand", "literal")
 
 
 @dataclass
@@ -27,6 +29,11 @@ class KernelUse:
     seconds: float = 0.0  # These three stay zero unless the model is run.
     operations: int = 0
     bytes: int = 0
+
+
+def summary(operators: list[str]) -> str:
+    counts = Counter([name for name in operators if name not in _VIEWS] or operators)
+    return ", ".join(name if count == 1 else f"{count} {name}" for name, count in counts.items())
 
 
 def kernel_uses(model: NativeModel, feeds: Feeds | None = None) -> list[KernelUse]:

@@ -12,6 +12,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import replace
 
 from kilnc import dims, te
@@ -99,18 +100,22 @@ def _are_even(form: Product, rows: list[Loop]) -> bool:
 
 def _register_tile(form: Product, problem: Problem) -> RegisterTile:
     draft, target = form.draft, form.draft.target
-    options = tiles.register_tiles(problem, target)
+    options = tiles.register_tiles(problem, target, risky=True)
+    safe = set(tiles.register_tiles(problem, target))
     if packed := draft.packed.get(form.panel_operand.source.name):  # By another variant.
         _, width = packed.blocks[0]
+        options = [tile for tile in options if tile in safe]
         options = [tile for tile in options if tile.vectors * target.lanes % width == 0] or options
     elif not problem.broadcast:
-        options = [tile for tile in options if tile.vectors <= 2 and tile.leaves_room(target)]
+        safe = {tile for tile in safe if tile.vectors <= 2 and tile.leaves_room(target)}
     elif problem.rows > 1 and form.rows and not isinstance(form.rows[0].axis.extent, int):
         problem = replace(problem, rows=_ANY_ROWS)
     if form.unit.is_root and problem.broadcast and problem.rows > 1:
         _single_out_one_row(draft, form.rows[0].axis.extent)
     return draft.choose(
-        f"{form.sums.name}.tile", options, lambda tile: tiles.tile_cycles(problem, tile, target)
+        f"{form.sums.name}.tile",
+        options,
+        lambda tile: tiles.tile_cycles(problem, tile, target) if tile in safe else math.inf,
     )
 
 
@@ -149,7 +154,8 @@ def _nest_loops(
     draft.reorder(result, [*tasks, *serial, *([row_in_tile] if row_in_tile else []), lanes])
     draft.parallelize(result, tasks)
     draft.vectorize(result, lanes)
-    if row_in_tile and not form.matrix and te.cost(result.value) <= _UNROLLED_EPILOGUE_COST:
+    is_short = te.cost(result.value) <= _UNROLLED_EPILOGUE_COST
+    if row_in_tile and not form.matrix and draft.decide(f"{result.name}.unroll_rows", is_short):
         draft.unroll(result, row_in_tile)
     draft.compute_at(sums, (tasks + serial)[-1])
     if unit.is_root and row_in_tile and problem.broadcast:
@@ -159,7 +165,8 @@ def _nest_loops(
         nest_packer(form, packer, unit.shelf or panel)
     elif innermost and row_tile in serial and panel in tasks and problem.rows > tile.rows:
         weights = form.panel_operand.source.name
-        if weights in draft.packed and problem.broadcast:
+        is_streamed = weights in draft.packed and problem.broadcast
+        if is_streamed and draft.decide(f"{weights}.prefetch", True):
             draft.do(steps.Prefetch(sums.name, innermost.name, weights, result.name, panel.name))
 
 

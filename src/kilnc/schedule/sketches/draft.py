@@ -40,7 +40,7 @@ class SpecialCase:
 class Draft:
     definition: Definition
     target: Target
-    choose: Chooser
+    chooser: Chooser
     case: SpecialCase | None = None  # Which this is the schedule for, if not for all the rest.
     packed: dict[str, Tag] = field(default_factory=dict)  # Constants, alike in all variants.
     steps: list[Step] = field(default_factory=list)
@@ -66,6 +66,12 @@ class Draft:
         if symbols and self.estimate(rows) < _MANY_ROWS / 4:
             grown = symbols[0].typical * _MANY_ROWS // self.estimate(rows)
             self.assumed = {**self.assumed, symbols[0].name: grown}
+
+    def choose(
+        self, name: str, options: Sequence[Option], cost: Callable[[Option], float]
+    ) -> Option:
+        """A special case's choices are its own, and are named after its condition."""
+        return self.chooser(f"{self.case.when}:{name}" if self.case else f":{name}", options, cost)
 
     def decide(self, name: str, likely: bool) -> bool:
         """An open choice between yes and no."""

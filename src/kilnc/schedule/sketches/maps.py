@@ -171,15 +171,19 @@ def _tasks(
     fixed = all(isinstance(axis.extent, int) for axis in stage.axes)
     if not loops or (fixed and work * math.prod(extents[loop] for loop in loops) < WORTH_THREADS):
         return [], loops
-    depth = len(loops)
-    while depth > 1 and work * extents[loops[depth - 1]] <= _TASK_WORK:
+    sizes = [_TASK_WORK * 4**power // 4 for power in range(4)]
+    depth, most = (
+        len(loops),
+        draft.choose(f"{stage.name}.task", sizes, lambda size: size != _TASK_WORK),
+    )
+    while depth > 1 and work * extents[loops[depth - 1]] <= most:
         if not isinstance(loops[depth - 1].axis.extent, int):
             break  # It may be far longer than is typical.
         depth -= 1
         work *= extents[loops[depth]]
-    if work * 2 > _TASK_WORK:
+    if work * 2 > most:
         return loops[:depth], loops[depth:]
-    task, rest = draft.split(stage, loops[depth - 1], _TASK_WORK // work, "task")
+    task, rest = draft.split(stage, loops[depth - 1], most // work, "task")
     return [*loops[: depth - 1], task], [rest, *loops[depth:]]
 
 

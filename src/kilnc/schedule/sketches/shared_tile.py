@@ -44,6 +44,8 @@ def sketch_shared_tile(draft: Draft, units: list[Unit]) -> bool:
     has_products = not _in_every_operand(nest, same, row.axis)
     if has_products and any(_packs_each_row(draft, unit, same, row.axis) for unit in units):
         return False
+    if not draft.decide(f"{output.name}.shared_tile", True):
+        return False
     draft.expect_many(
         row.axis.extent if has_products else dims.product(loop.axis.extent for loop in shared)
     )
@@ -125,9 +127,12 @@ def _block_rows(
         room, options = draft.target.level1_bytes / 4, (1, 2, 4)
 
     def cost(block: int) -> float:
+        if block not in options:
+            return math.inf  # Worth measuring, but not worth guessing.
         return 1 / min(block, rows) + (block * row_bytes > room) * block
 
-    return draft.choose(f"{units[-1].result.name}.{role}", options, cost)
+    others = (options[0] // 2, options[-1] * 4 // 3, options[-1] * 2)
+    return draft.choose(f"{units[-1].result.name}.{role}", sorted({*options, *others} - {0}), cost)
 
 
 def _matrix_rows(draft: Draft) -> int:

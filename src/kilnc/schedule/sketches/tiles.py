@@ -41,17 +41,20 @@ class Problem:
         return self.dot if self.dot and self.dot.rows > 1 else None
 
 
-def register_tiles(problem: Problem, target: Target) -> list[RegisterTile]:
-    """Accumulators, one row of the column operand, and one value of the other must all fit."""
+def register_tiles(problem: Problem, target: Target, risky: bool = False) -> list[RegisterTile]:
+    """Accumulators, one row of the column operand, and one value of the other must all fit.
+
+    `risky` ones are taller or wider than is fast at every pitch. Only measuring can tell.
+    """
     if problem.matrix:
         return [RegisterTile(2 * problem.matrix.rows, 2)]
     spare = 1 if (problem.dot.accumulates if problem.dot else target.fused_multiply_add) else 2
-    widest = min(
-        math.ceil(problem.columns / target.lanes), 8 if problem.rows == 1 else _MOST_VECTORS
-    )
+    tallest = _MOST_ROWS * 2 if risky else _MOST_ROWS
+    widest = _MOST_VECTORS * 2 if risky or problem.rows == 1 else _MOST_VECTORS
+    widest = min(math.ceil(problem.columns / target.lanes), widest)
     return [
         RegisterTile(rows, vectors)
-        for rows in range(1, min(problem.rows, _MOST_ROWS) + 1)
+        for rows in range(1, min(problem.rows, tallest) + 1)
         for vectors in range(1, widest + 1)
         if rows * vectors + (vectors if rows > 1 else 1) + spare <= target.registers
     ]

@@ -1,4 +1,4 @@
-"""Inputs for the commands: from an .npz file, or made up."""
+"""Inputs to time a model on: from an .npz file, or made up."""
 
 from __future__ import annotations
 
@@ -18,9 +18,11 @@ from kilnc.runtime.arguments import bind_sizes, check_names
 def feeds_for(
     model: Model, path: Path | None, shapes: Mapping[str, Sequence[int]]
 ) -> dict[str, Array]:
-    """Made-up floats are normal and integers are one, which suits token ids and masks alike."""
-    if path is not None:
-        return read_arrays(path)
+    return made_up_feeds(model, shapes) if path is None else read_arrays(path)
+
+
+def made_up_feeds(model: Model, shapes: Mapping[str, Sequence[int]]) -> dict[str, Array]:
+    """Floats are normal and integers are one, which suits token ids and masks alike."""
     shaped = [spec for spec in model.inputs if spec.name in shapes]
     check_names({**dict.fromkeys(spec.name for spec in model.inputs), **shapes}, model.inputs)
     sizes = bind_sizes(shaped, [shapes[spec.name] for spec in shaped])

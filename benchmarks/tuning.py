@@ -1,0 +1,141 @@
+"""How well the tuner does: on whole models, and its cost model on kernels that it has not seen."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import math
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from suite import DEFAULT_FOLDER, Model, select
+
+import kilnc
+from kilnc.api.job import Job
+from kilnc.kernels.records import UNTUNED
+from kilnc.report.racing import race
+from kilnc.tuning import BoostedTrees
+from kilnc.tuning.profiles import Build
+from kilnc.tuning.search import Search
+from kilnc.tuning.session import Options, Session, learn, open_session
+from kilnc.tuning.tasks import Task
+
+_SEEDS = 5
+_GUIDED_ROUND = 4
+
+
+def shapes_of(entry: Model) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in entry.feeds().items()}
+
+
+def tune_models(arguments: argparse.Namespace) -> None:
+    """The race here is apart from the tuner's own, and is against a fresh untuned compile."""
+    print("| Model | Seconds | Trials | Found | Kept, raced again |\n|---|---|---|---|---|")
+    for entry in select(arguments.models):
+        path, feeds, start = entry.path(arguments.folder), entry.feeds(), time.monotonic()
+        with tempfile.TemporaryDirectory() as folder:
+            records = arguments.records or Path(folder, "records")
+            result = kilnc.tune(
+                path,
+                arguments.budget,
+                shapes_of(entry),
+                records=records,
+                feeds=feeds,
+                from_chooser=not arguments.no_chooser,
+            )
+        seconds = time.monotonic() - start
+        models = {
+            "tuned": result.model,
+            "untuned": kilnc.compile(path, shapes_of(entry), records=UNTUNED),
+        }
+        calls = {name: lambda one=one, feeds=feeds: one.run(feeds) for name, one in models.items()}
+        kept = race(calls, arguments.rounds).speedup("tuned", over="untuned")
+        cells = entry.name, f"{seconds:.0f}", result.trials, f"{result.found_speedup:.2f}"
+        print("| " + " | ".join(map(str, cells)) + f" | {kept:.2f} |", flush=True)
+
+
+def heaviest_tasks(arguments: argparse.Namespace) -> Iterator[tuple[str, Task]]:
+    for entry in select(arguments.models):
+        built = Build.of(Job.of(entry.path(arguments.folder), shapes_of(entry), records=UNTUNED))
+        seconds = built.profile([entry.feeds()])
+        weight_bytes = len(built.model.artifact.sections[built.model.variant["weights"]])
+        yield entry.name, Task.of(built.kernels[max(seconds, key=seconds.get)], [{}], weight_bytes)
+
+
+@contextmanager
+def fresh_session(task: Task) -> Iterator[Session]:
+    with tempfile.TemporaryDirectory() as folder:
+        options = Options(1, Path(folder, "records"), from_chooser=False)
+        with open_session(options, task.target) as session:
+            yield session
+
+
+def ranking_accuracy(searches: list[Search]) -> float:
+    """Of the shipped model, over all pairs of random schedules that were measured."""
+    times = {one: own.measured[one].relative for own in searches for one in own.ranking}
+    scores = BoostedTrees().predict([one.features for one in times])
+    pairs = itertools.combinations(zip(scores, times.values(), strict=True), 2)
+    return statistics.mean(float((a > b) == (x < y)) for (a, x), (b, y) in pairs)
+
+
+def trials_to_reach(session: Session, search: Search, goal: float, most: int) -> float:
+    while len(search.measured) < most and search.best > goal and not search.exhausted:
+        session.round(search, _GUIDED_ROUND)
+        learn(session.model, [search])
+    times = [x.relative if x.status == "ok" else math.inf for x in search.measured.values()]
+    return next((count for count, own in enumerate(times, 1) if own <= goal), math.inf)
+
+
+def judge_cost_model(arguments: argparse.Namespace) -> None:
+    print(
+        "| Heaviest kernel of | Scored a second | Measured a second | Pairs ranked right | ", end=""
+    )
+    print(f"Guided trials to match {arguments.trials} random |\n|---|---|---|---|---|")
+    for name, task in heaviest_tasks(arguments):
+        with fresh_session(task) as session:
+            blind = [Search(task, random.Random(seed), False) for seed in range(_SEEDS)]
+            blind[0].grant(session.bench, blind[0].samples(4))  # The workers start.
+            scored = measured = 0.0
+            for search in blind:
+                start = time.perf_counter()
+                found = search.grant(session.bench, search.samples(arguments.trials))
+                session.model.predict([one.features for one in found])
+                scored += len(found) / (time.perf_counter() - start) / _SEEDS
+                start = time.perf_counter()
+                measured += session.measure(search, found) / (time.perf_counter() - start) / _SEEDS
+            counts = [
+                trials_to_reach(
+                    replace(session, model=BoostedTrees(seed=seed)),
+                    Search(task, random.Random(_SEEDS + seed), False),
+                    rival.best,
+                    arguments.trials // 2,
+                )
+                for seed, rival in enumerate(blind)
+            ]
+        figures = f"{scored:.0f} | {measured:.1f} | {ranking_accuracy(blind):.2f}"
+        print(f"| {name} | {figures} | {np.median(counts):g} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*")
+    parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER)
+    parser.add_argument("--budget", type=float, default=120)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--records", type=Path, help="by default, empty ones for each model")
+    parser.add_argument("--no-chooser", action="store_true", help="start from random schedules")
+    parser.add_argument("--cost-model", action="store_true", help="judge that instead")
+    parser.add_argument("--trials", type=int, default=36, help="of each random search")
+    arguments = parser.parse_args()
+    judge_cost_model(arguments) if arguments.cost_model else tune_models(arguments)
+
+
+if __name__ == "__main__":
+    main()

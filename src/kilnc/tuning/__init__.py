@@ -1,0 +1,47 @@
+"""Searching the sketches' open choices for faster kernels, by measuring.
+
+Start with `models.py`. `session.py` runs the rounds: `scheduler.py` picks a kernel, `search.py`
+breeds points of `space.py`, `cost_model.py` ranks them by their `features.py`, and `bench.py` or
+`cluster.py` has workers do the `measuring.py`.
+
+Names are exported lazily, since a worker needs few of them and should start quickly.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from kilnc.tuning.cost_model import BoostedTrees, CostModel
+    from kilnc.tuning.exchange import export_records, merge_records
+    from kilnc.tuning.expressions import extract_features, tune_kernel
+    from kilnc.tuning.features import EXTENDED_FEATURE_NAMES, FEATURE_NAMES
+    from kilnc.tuning.models import tune
+    from kilnc.tuning.packing import pack_features, unpack_features
+    from kilnc.tuning.results import KernelGain, Tuned
+
+__all__ = [
+    "EXTENDED_FEATURE_NAMES",
+    "FEATURE_NAMES",
+    "BoostedTrees",
+    "CostModel",
+    "KernelGain",
+    "Tuned",
+    "export_records",
+    "extract_features",
+    "merge_records",
+    "pack_features",
+    "tune",
+    "tune_kernel",
+    "unpack_features",
+]
+
+_HOMES = ("features", "packing", "cost_model", "results", "expressions", "exchange", "models")
+
+
+def __getattr__(name: str) -> Any:
+    for home in _HOMES if name in __all__ else ():
+        if hasattr(module := import_module(f"{__name__}.{home}"), name):
+            return getattr(module, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,143 @@
+"""Building and measuring on the machines of a Dask cluster that have this machine's CPU."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from kilnc.errors import KilnWarning, TuningError
+from kilnc.kernels.cache import key_of
+from kilnc.runtime.pool import thread_count
+from kilnc.target import Target, host_processor
+from kilnc.tuning.bench import Bench
+from kilnc.tuning.extras import require
+from kilnc.tuning.measuring import Outcome
+
+_CONNECT_SECONDS = 5
+_PATIENCE_SECONDS = 20  # For a worker to come back, once there is none.
+_POLL_SECONDS = 0.5
+
+_one_at_a_time = threading.Lock()  # A Dask worker runs its tasks in threads.
+
+
+def _machine() -> tuple[str, str, int]:
+    return host_processor(), key_of(), thread_count(None)
+
+
+@cache
+def _bench() -> Bench:
+    atexit.register((bench := Bench()).close)
+    return bench
+
+
+def _measure(message: bytes, schedules: list[str]) -> list[tuple[str, Outcome]]:
+    """The Dask worker has workers of its own, so that a candidate cannot bring it down."""
+    with _one_at_a_time:
+        return list(_bench().measure(message, schedules))
+
+
+class Cluster:
+    def __init__(self, address: str, target: Target) -> None:
+        self._distributed, self._address = require("distributed", "cluster"), address
+        self._threads = target.threads
+        self._suits: dict[str, bool] = {}
+        try:
+            self._client = self._distributed.Client(
+                str(address), timeout=_CONNECT_SECONDS, set_as_default=False
+            )
+        except Exception as error:  # Each of its transports fails in its own way.
+            raise TuningError(f"Cannot reach the cluster at {address}: {error}") from None
+        try:
+            self.width = len(self._workers(patience=0))
+        except TuningError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _workers(self, patience: float) -> list[str]:
+        """Workers come and go. Timings from another CPU or another compiler would mislead."""
+        deadline = time.monotonic() + patience
+        while True:
+            present = self._ask(self._client.nthreads)
+            if new := [address for address in present if address not in self._suits]:
+                answers = self._ask(self._client.run, _machine, workers=new, on_error="return")
+                for address, answer in answers.items():
+                    self._suits[address] = self._is_like_ours(address, answer)
+            if suited := [address for address in present if self._suits.get(address)]:
+                return suited
+            if time.monotonic() >= deadline:
+                raise TuningError(
+                    f"The cluster at {self._address} has no worker with this CPU "
+                    f"({host_processor()}), {self._threads} threads and this version of kilnc."
+                )
+            time.sleep(_POLL_SECONDS)
+
+    def _ask(self, function: Any, *arguments: Any, **options: Any) -> Any:
+        try:
+            return function(*arguments, **options)
+        except Exception as error:
+            raise TuningError(f"The cluster at {self._address} failed: {error}") from None
+
+    def _is_like_ours(self, address: str, answer: Any) -> bool:
+        processor, compiler, _ = _machine()
+        if isinstance(answer, BaseException):
+            reason = f"it cannot run kilnc: {answer}"
+        elif answer[0] != processor:
+            reason = f"its CPU is {answer[0]}"
+        elif answer[1] != compiler:
+            reason = "it has another version of kilnc"
+        elif answer[2] < self._threads:
+            reason = f"it has only {answer[2]} threads"
+        else:
+            return True
+        warnings.warn(f"The worker {address} is not used: {reason}.", KilnWarning, stacklevel=2)
+        return False
+
+    def measure(self, message: bytes, schedules: Sequence[str]) -> Iterator[tuple[str, Outcome]]:
+        """A lost worker's share is dealt out again."""
+        left = list(schedules)
+        while left:
+            workers = self._workers(_PATIENCE_SECONDS)
+            self.width = len(workers)
+            shares = ((address, left[at :: len(workers)]) for at, address in enumerate(workers))
+            running = {
+                address: self._ask(
+                    self._client.submit, _measure, message, share, workers=[address], pure=False
+                )
+                for address, share in shares
+                if share
+            }
+            for schedule, outcome in self._results(running):
+                left.remove(schedule)
+                yield schedule, outcome
+
+    def _results(self, running: dict[str, Any]) -> Iterator[tuple[str, Outcome]]:
+        while running:
+            with suppress(TimeoutError, CancelledError):
+                self._distributed.wait(list(running.values()), _POLL_SECONDS, "FIRST_COMPLETED")
+            present = self._ask(self._client.nthreads)
+            for address, future in list(running.items()):
+                if future.done() or address not in present:
+                    del running[address]
+                    yield from self._fetch(future) if future.done() else ()
+                    future.release()
+
+    def _fetch(self, future: Any) -> list[tuple[str, Outcome]]:
+        try:
+            results: list[tuple[str, Outcome]] = future.result(_PATIENCE_SECONDS)
+        except (TimeoutError, CancelledError, self._distributed.KilledWorker):
+            return []
+        except TuningError:
+            raise
+        except Exception as error:
+            raise TuningError(f"The cluster at {self._address} failed: {error}") from None
+        return results

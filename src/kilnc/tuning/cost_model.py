@@ -1,0 +1,94 @@
+"""Predicting a program's throughput from its features, to decide which are worth measuring."""
+
+from __future__ import annotations
+
+import gzip
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from kilnc.dtypes import Array
+from kilnc.tuning.extras import require
+from kilnc.tuning.features import EXTENDED_FEATURE_NAMES
+
+PRETRAINED = Path(__file__).with_name("pretrained.json.gz")
+
+_SETTINGS = {
+    "max_depth": 6,
+    "eta": 0.1,
+    "gamma": 0.001,
+    "min_child_weight": 1,
+    "colsample_bynode": 0.3,
+    "max_bin": 64,
+    "base_score": 0,
+    "nthread": 1,
+    "verbosity": 0,
+}
+_FEWEST_PROGRAMS = 8
+_GROWTH = 1.2  # It learns again once there is so much more to learn from.
+
+
+@runtime_checkable
+class CostModel(Protocol):
+    """A program is an array with a row of `EXTENDED_FEATURE_NAMES` for each buffer it stores to."""
+
+    def update(self, features: Sequence[Array], throughputs: Array, task_ids: Array) -> None:
+        """All trials so far. A throughput is 1 for a task's fastest, and 0 for one that failed."""
+
+    def predict(self, features: Sequence[Array]) -> Array:
+        """A score for each program of one task. The higher, the faster."""
+
+
+class BoostedTrees:
+    """Scores each row, and sums them for a program.
+
+    What it learns from this machine's trials is added to what it was shipped with.
+    """
+
+    def __init__(self, pretrained: bool = True, rounds: int = 30, seed: int = 0) -> None:
+        self._xgboost, self._rounds, self._seed = require("xgboost", "tune"), rounds, seed
+        self._prior, self._learned, self._programs = None, None, 0
+        if pretrained:
+            content = bytearray(gzip.decompress(PRETRAINED.read_bytes()))
+            self._prior = self._xgboost.Booster({"nthread": 1}, model_file=content)
+
+    def _scores(self, booster: Any, rows: Array) -> Array:
+        return np.zeros(len(rows)) if booster is None else np.asarray(booster.inplace_predict(rows))
+
+    def predict(self, features: Sequence[Array]) -> Array:
+        rows, programs = _stacked(features)
+        scores = self._scores(self._prior, rows) + self._scores(self._learned, rows)
+        return np.bincount(programs, scores, len(features))
+
+    def update(self, features: Sequence[Array], throughputs: Array, task_ids: Array) -> None:
+        if len(features) < max(_FEWEST_PROGRAMS, self._programs * _GROWTH):
+            return
+        self._programs, (rows, programs) = len(features), _stacked(features)
+        prior = np.bincount(programs, self._scores(self._prior, rows), len(features))
+        tasks, sizes = np.unique(task_ids, return_inverse=True)[1], np.bincount(programs)[programs]
+
+        def objective(scores: Array, _: Any) -> tuple[Array, Array]:
+            """Of y (S - y)**2 / 2, so that fast programs count most.
+
+            Only the order within a task matters, so each may be off by a constant.
+            """
+            errors = prior + np.bincount(programs, scores, len(features)) - throughputs
+            totals = np.maximum(np.bincount(tasks, throughputs), 1e-9)
+            errors -= (np.bincount(tasks, throughputs * errors) / totals)[tasks]
+            return (throughputs * errors)[programs], throughputs[programs] * sizes
+
+        table = self._xgboost.QuantileDMatrix(rows, max_bin=_SETTINGS["max_bin"], nthread=1)
+        settings = {**_SETTINGS, "seed": self._seed}
+        self._learned = self._xgboost.train(settings, table, self._rounds, obj=objective)
+
+    def save_as_pretrained(self) -> None:
+        assert self._prior is None and self._learned is not None
+        PRETRAINED.write_bytes(gzip.compress(self._learned.save_raw("json"), mtime=0))
+
+
+def _stacked(features: Sequence[Array]) -> tuple[Array, Array]:
+    """All rows, and the program that each belongs to."""
+    rows = np.concatenate([np.empty((0, len(EXTENDED_FEATURE_NAMES)), np.float32), *features])
+    return rows, np.repeat(np.arange(len(features)), [len(one) for one in features])

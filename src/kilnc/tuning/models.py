@@ -1,0 +1,241 @@
+"""`kilnc.tune`: the steps in order.
+
+Kernels are searched one by one, but what they gain alone they may lose among the others. So each
+find is tried again inside the model, and the whole is then raced against what there was before.
+"""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from kilnc import dims, frontend
+from kilnc.api.job import Job
+from kilnc.api.specialising import SpecialisingModel, needs_values_message
+from kilnc.errors import KilnWarning, UnsupportedError
+from kilnc.frontend.inputs import Shapes
+from kilnc.graph.convolutions import FORMS
+from kilnc.kernels import Progress
+from kilnc.kernels.records import UNTUNED, RecordsPath, Winners, kernel_key
+from kilnc.report.feeds import made_up_feeds
+from kilnc.report.peers import is_quantized, precision_of
+from kilnc.report.racing import TOLERANCES, relative_error
+from kilnc.runtime import Model, NativeModel
+from kilnc.runtime.model import Feeds
+from kilnc.tuning.cost_model import CostModel
+from kilnc.tuning.profiles import Build, compare
+from kilnc.tuning.results import KernelGain, Tuned, is_faster, speedup, take_turns, timed
+from kilnc.tuning.search import Search
+from kilnc.tuning.session import Options, Session, open_session
+from kilnc.tuning.tasks import Task
+
+_FINALISTS = 3  # For each kernel, if there is time to try as many in the model.
+_LEAST_GAIN = 0.99
+_LEAST_FORM_GAIN = 0.95  # A form's time is only told from its neighbours' roughly.
+_FORMS_SHARE, _FINALS_SHARE, _RACE_SHARE = 0.2, 0.12, 0.05  # Of the budget.
+
+
+def tune(
+    model: frontend.ModelSource,
+    budget: float = 60,
+    shapes: Shapes | None = None,
+    target: str = "host",
+    precision: str = "f32",
+    threads: int | None = None,
+    records: RecordsPath = None,
+    *,
+    at: Sequence[Shapes] | None = None,
+    feeds: Sequence[Feeds] | Feeds | None = None,
+    cluster: str | None = None,
+    cost_model: CostModel | None = None,
+    from_chooser: bool = True,
+    seed: int = 0,
+    progress: Progress = lambda *_: None,
+) -> Tuned[Model]:
+    """Search for faster kernels, and put them on record for later compiles.
+
+    Args:
+        model, shapes, target, precision, threads: As for `compile`.
+        budget: Seconds in all.
+        records: The database. By default the user's own.
+        at: For sizes that stay open, the inputs' shapes to tune at. By default a batch of 1 and a
+            length of 128.
+        feeds: Inputs to tune at and to check the result on, in place of made-up ones.
+        cluster: The address of a Dask scheduler, whose workers are to build and measure.
+        cost_model: In place of `BoostedTrees`.
+        from_chooser: If false, the search starts from random schedules and not from the untuned.
+
+    Raises:
+        KilnError: The model, the records, the cluster or an option is wrong.
+    """
+    options = Options(budget, records, cluster, cost_model, from_chooser, seed, progress)
+    job = Job.of(model, shapes, target, precision, threads, records=UNTUNED)
+    options.report("Compiling")
+    try:
+        untuned = Build.of(job)
+    except frontend.NeedsValues as needed:
+        raise UnsupportedError(f"Cannot tune. {needs_values_message(needed.names)}") from None
+    points = _points(untuned.model, at, feeds)
+    with open_session(options, job.target) as session:
+        result = _Tuning(session, untuned, points).run()
+    if frontend.optional_inputs(job.source.proto):
+        return replace(result, model=SpecialisingModel(job, result.model, []))  # type: ignore[arg-type]
+    return result
+
+
+def _points(
+    model: NativeModel, at: Sequence[Shapes] | None, feeds: Sequence[Feeds] | Feeds | None
+) -> list[Feeds]:
+    shaped = [at] if isinstance(at, Mapping) else at or []
+    given = [feeds] if isinstance(feeds, Mapping) else feeds or []
+    return [*given, *(made_up_feeds(model, shapes) for shapes in shaped or [{}] * (not given))]
+
+
+@dataclass
+class _Tuning:
+    session: Session
+    untuned: Build
+    points: list[Feeds]
+
+    def __post_init__(self) -> None:
+        self.options, self.relatives = self.session.options, dict[str, float]()
+        self.compile_seconds = self.untuned.seconds / 2  # Most kernels will be in the cache.
+
+    def build(self, winners: Mapping[str, str], *made: Build) -> Build:
+        """Unless it is one of those that are `made` already."""
+        for one in (*made, self.untuned):
+            if one.serves(winners):
+                return one
+        built = Build.of(replace(self.untuned.job, winners=Winners(dict(winners))))
+        self.compile_seconds = built.seconds
+        return built
+
+    def run(self) -> Tuned[Model]:
+        session, budget = self.session, self.options.budget
+        stored = Winners.stored(session.records.path, session.target).by_key
+        incumbent = self.build(stored)
+        base = self.choose_forms(incumbent) if self.options.from_chooser else self.untuned
+        searches = self.searches(base)
+        race = budget * _RACE_SHARE + self.seconds_for(rounds=5, contestants=3)
+        final = self.compile_seconds + self.seconds_for(rounds=10, contestants=2)
+        finals = max(budget * _FINALS_SHARE, final) * self.options.from_chooser
+        session.run(searches, reserve=race + finals + self.compile_seconds)
+        if self.options.from_chooser:
+            winners = self.try_in_model(base, searches, min(int(finals / final), _FINALISTS), race)
+        else:
+            winners = {one.task.key: one.ranking[0].schedule for one in searches if one.ranking}
+            self.relatives |= {one.task.key: one.best for one in searches}
+        return self.race(incumbent, self.build(winners, incumbent, base), searches, race)
+
+    def seconds_for(self, rounds: int, contestants: int) -> float:
+        return rounds * contestants * sum(self.untuned.profile(self.points).values())
+
+    def choose_forms(self, start: Build) -> Build:
+        """All places take each form at once, and each keeps the one in which its nodes ran best."""
+        places, winners = start.compilation.places, dict(start.job.winners.by_key)
+        each = self.compile_seconds * 2 + self.seconds_for(rounds=10, contestants=2)
+        if not places or each * len(FORMS) > self.options.budget * _FORMS_SHARE:
+            return start
+        best = dict.fromkeys(places, _LEAST_FORM_GAIN)
+        for form in map(json.dumps, FORMS):
+            self.options.report("Comparing forms of convolution")
+            keys = dict.fromkeys(map(kernel_key, places), form)
+            other = self.build({**start.job.winners.by_key, **keys}, start)
+            ratios = compare(other, start, self.points, 0.3, places) if other is not start else {}
+            for place, ratio in ratios.items():
+                if ratio < best[place]:
+                    best[place] = self.relatives[kernel_key(place)] = ratio
+                    winners[kernel_key(place)] = form
+        return self.build(winners, start)
+
+    def searches(self, base: Build) -> list[Search]:
+        sizes = [base.model.time_steps(feeds)[1] for feeds in self.points]
+        weight_bytes = len(base.model.artifact.sections[base.model.variant["weights"]])
+        seconds, operations = base.profile(self.points), defaultdict[str, int](int)
+        for key, step in base.launches.values():
+            work = dims.decode(step["operations"])
+            operations[key] += sum(dims.evaluate(work, own) for own in sizes)
+        searches = []
+        for key, kernel in base.kernels.items():
+            task, own = Task.of(kernel, sizes, weight_bytes), max(seconds[key], 1e-9)
+            searches.append(self.session.search_for(task, own, operations[key] / own))
+        return searches
+
+    def try_in_model(
+        self, base: Build, searches: list[Search], rounds: int, reserve: float
+    ) -> dict[str, str]:
+        """In each round every kernel fields its next best."""
+        winners, best = dict(base.job.winners.by_key), dict[str, float]()
+        for rank in range(rounds):
+            self.options.report("Trying the best in the model")
+            fielded = {
+                search.task.key: finalists[rank].schedule
+                for search in searches
+                if rank
+                < len(
+                    finalists := [
+                        x for x in search.ranking if search.measured[x].relative < _LEAST_GAIN
+                    ]
+                )
+            }
+            left = self.options.seconds_left - reserve - self.compile_seconds
+            if not fielded or (rank and left < 2 * self.compile_seconds):
+                break
+            other = self.build({**base.job.winners.by_key, **fielded}, base)
+            seconds = min(left / (rounds - rank) - other.seconds, 3)
+            for key, ratio in compare(other, base, self.points, seconds).items():
+                if key in fielded and ratio < best.get(key, _LEAST_GAIN):
+                    best[key], winners[key] = ratio, fielded[key]
+                    self.relatives[key] = ratio
+        return winners
+
+    def is_right(self, model: NativeModel) -> bool:
+        tolerance = TOLERANCES["int8" if is_quantized(model) else precision_of(model)]
+        for feeds in self.points:
+            ours, theirs = (list(one.run(feeds).values()) for one in (model, self.untuned.model))
+            if not (error := relative_error(ours, theirs)) <= tolerance:
+                message = f"The tuned model is {error:.1e} off the untuned one, and is not kept."
+                warnings.warn(message, KilnWarning, stacklevel=2)
+                return False
+        return True
+
+    def race(
+        self, incumbent: Build, found: Build, searches: list[Search], seconds: float
+    ) -> Tuned[Model]:
+        self.options.report("Racing")
+        builds = list(dict.fromkeys([self.untuned, incumbent, found]))
+        contestants = [timed(partial(one.run, self.points)) for one in builds]
+        seconds = min(seconds, self.options.seconds_left) * (len(builds) > 1)
+        times = dict(zip(builds, take_turns(contestants, seconds), strict=True))
+        kept = incumbent if is_faster(times[incumbent], times[self.untuned]) else self.untuned
+        if is_faster(times[found], times[kept]) and self.is_right(found.model):
+            kept, chosen = found, found.job.winners.by_key
+            self.session.keep(
+                {key: chosen[key] for key in self.relatives if key in chosen}, self.relatives
+            )
+        return Tuned(
+            kept.model,
+            speedup(times[kept], times[self.untuned]),
+            speedup(times[found], times[self.untuned]),
+            self.gains(kept, searches),
+            dict(self.session.statuses),
+        )
+
+    def gains(self, kept: Build, searches: list[Search]) -> list[KernelGain]:
+        """A kernel of another form has no time before, and is shown as it is now."""
+        trials = {search.task.key: len(search.measured) for search in searches}
+        before, after = self.untuned.profile(self.points), kept.profile(self.points)
+        ratios = compare(kept, self.untuned, self.points, 0) if kept is not self.untuned else {}
+        rows = []
+        for key in kept.kernels:
+            steps = [step for own, step in kept.launches.values() if own == key]
+            operators = kept.model.variant["kernels"][steps[0]["kernel"]]["operators"]
+            shape = [str(dims.decode(size)) for size in steps[0]["shape"]]
+            old = before.get(key, after[key])
+            new = old * (ratios.get(key, 1) if key in kept.job.winners.by_key else 1)
+            rows.append(KernelGain(operators, shape, len(steps), trials.get(key, 0), old, new))
+        return sorted(rows, key=lambda row: -row.before)
