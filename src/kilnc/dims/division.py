@@ -190,6 +190,7 @@ def round_up(value: Dim, multiple: int) -> Dim:
     return ceil_div(value, multiple) * multiple
 
 
+@lru_cache(maxsize=1 << 14)
 def recombine(dim: Dim) -> Dim:
     """8 * (i // 8) + i % 8  ->  i"""
     for atom in (atom for monomial in terms(dim) for atom in monomial):

@@ -152,6 +152,7 @@ def _ordered(left: Dim, right: Dim) -> list[Dim]:
     return sorted((left, right), key=lambda dim: (isinstance(dim, Polynomial), str(dim)))
 
 
+@lru_cache(maxsize=1 << 12)
 def minimum(left: Dim, right: Dim) -> Dim:
     if is_nonnegative(right - left):
         return left

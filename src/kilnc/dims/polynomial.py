@@ -275,6 +275,12 @@ def substitute(dim: Dim, mapping: Mapping[Atom, Dim]) -> Dim:
     """Replace atoms, all at once, and simplify."""
     if isinstance(dim, int) or dim.atoms.isdisjoint(mapping):
         return dim
+    return _substitute(dim, tuple([(atom, mapping[atom]) for atom in dim.atoms if atom in mapping]))
+
+
+@lru_cache(maxsize=1 << 14)
+def _substitute(dim: Polynomial, pairs: tuple[tuple[Atom, Dim], ...]) -> Dim:
+    mapping = dict(pairs)
 
     def replaced(atom: Atom) -> Dim:
         if atom in mapping:
@@ -288,6 +294,8 @@ def substitute(dim: Dim, mapping: Mapping[Atom, Dim]) -> Dim:
 
 
 def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
+    if isinstance(dim, int):
+        return dim
     value = substitute(dim, {symbol: sizes[symbol.name] for symbol in symbols([dim])})
     assert isinstance(value, int), f"{dim} is an index, not a size"
     return value

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from kilnc import dims
 from kilnc.dims import Dim, Shape
@@ -48,12 +49,17 @@ class Layout:
 
     def offset(self, indices: Sequence[Dim]) -> Dim:
         """In elements, from the start of the buffer."""
-        if self.strides:
-            return dims.total(at * step for at, step in zip(indices, self.strides, strict=True))
-        physical = self.tag.to_physical(self.window(indices).origin)
-        return dims.flatten(physical, self.tag.physical_shape(self.extents))
+        return _offset(self, tuple(indices))
 
     def __str__(self) -> str:
         text = f"{self.strides or self.tag}[{', '.join(map(str, self.extents))}]"
         shifted = any(start != 0 for start in self.origin)
         return f"{text} from [{', '.join(map(str, self.origin))}]" if shifted else text
+
+
+@lru_cache(maxsize=1 << 14)
+def _offset(layout: Layout, indices: Shape) -> Dim:
+    if layout.strides:
+        return dims.total(at * step for at, step in zip(indices, layout.strides, strict=True))
+    physical = layout.tag.to_physical(layout.window(indices).origin)
+    return dims.flatten(physical, layout.tag.physical_shape(layout.extents))

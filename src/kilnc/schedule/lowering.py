@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from kilnc import dims, te
 from kilnc.dims import Atom, Dim, Shape, Variable
@@ -28,6 +29,9 @@ _LARGEST_ON_STACK = 4096  # Bytes.
 _MOST_FETCHED = 1024  # Bytes ahead, in one iteration. The core can wait for only so many lines.
 _MOST_STATIC = 1024  # Iterations of an unrolled or vector loop.
 _MOST_COPIES = 2048  # Of one statement, in all. LLVM would take minutes over many more.
+
+# Similar schedules share their counters, and so find most of their index arithmetic already done.
+_counter = lru_cache(maxsize=1 << 12)(Variable)
 
 
 @dataclass(frozen=True)
@@ -174,17 +178,14 @@ class _Lowering:
                     "times. Split it, and use the inner part."
                 )
             taken = [*(variable.name for variable in self.variables.values())]
-            self.variables[loop] = Variable(te.unused_name(loop.name, taken), bound)
+            self.variables[loop] = _counter(te.unused_name(loop.name, taken), bound)
         if loop.kind.is_static:
             self.check_copies(stage, loop, position)
         counter = _Counter(self.variables[loop], dims.ceil_div(span.extent, loop.step))
         done = counter.index * loop.step
         inner = Span(span.start + done, _tile_extent(span.extent, done, loop.step))
-        return replace(
-            position,
-            spans={**position.spans, loop.axis: inner},
-            counters={**position.counters, loop: counter},
-        )
+        spans, counters = {**position.spans, loop.axis: inner}, {**position.counters, loop: counter}
+        return _Position(position.homes, spans, counters, position.accumulators, position.resumed)
 
     def check_copies(self, stage: Stage, loop: Loop, position: _Position) -> None:
         loops = [
@@ -343,6 +344,7 @@ class _Lowering:
         return tuple(ir.Prefetch(buffer, upcoming + progress * share + line) for line in lines)
 
 
+@lru_cache(maxsize=1 << 12)
 def _tile_extent(length: Dim, done: Dim, step: int) -> Dim:
     if dims.is_multiple(length, step):
         return step

@@ -22,6 +22,7 @@ from kilnc import dims
 from kilnc.dims import Condition
 from kilnc.dtypes import Array
 from kilnc.errors import ScheduleError
+from kilnc.kernels import compiling
 from kilnc.schedule import Schedule, choose_schedule, lower
 from kilnc.schedule.chooser import cheapest
 from kilnc.tuning.features import features_of
@@ -108,6 +109,7 @@ def describe(task: Task, schedule: Schedule) -> Array:
     return features_of(function, task.sizes[-1], task.target)
 
 
+@compiling()
 def grant(message: bytes, wishes: list[Wish], known: set[int]) -> list[Candidate]:
     """The distinct candidates that come of `wishes`, but for those whose `digest` is `known`."""
     task, found = receive(message), []

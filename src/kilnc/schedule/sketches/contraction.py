@@ -69,16 +69,14 @@ def _fuse_rows(form: Product) -> Loop | None:
             for outer, inner in itertools.pairwise(run)
             for offset in offsets
         )
-        best = min(tiles.register_tiles(problem, draft.target), key=lambda t: cycles(problem, t))
+        best = tiles.cheapest_tile(problem, draft.target)
         panels = problem.columns / (best.vectors * draft.target.lanes)
         divisions = uneven * _DIVISION_CYCLES * problem.rows * panels
         # Short runs also mean that the panels are streamed again for every one of them.
         restreamed = problem.depth * problem.columns / 16 * problem.broadcast
         penalty = 1 if problem.broadcast or not uneven else 2  # Neighbours no longer share loads.
-        return problem.batch * (cycles(problem, best) * penalty + divisions + restreamed)
-
-    def cycles(problem: Problem, tile: RegisterTile) -> float:
-        return tiles.tile_cycles(problem, tile, draft.target) * problem.depth
+        cycles = tiles.tile_cycles(problem, best, draft.target) * problem.depth
+        return problem.batch * (cycles * penalty + divisions + restreamed)
 
     whole_axes = not form.unit.outer and form.unit.result.site is None
     counts = list(range(len(rows) if whole_axes else 1, 0, -1))

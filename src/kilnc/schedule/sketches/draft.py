@@ -51,6 +51,8 @@ class Draft:
         self.assumed = self.case.sizes if self.case else {}  # In place of typical sizes.
 
     def estimate(self, size: Dim) -> int:
+        if isinstance(size, int):
+            return max(size, 1)
         sizes = {symbol.name: symbol.typical for symbol in dims.symbols([size])}
         return max(dims.evaluate(size, {**sizes, **self.assumed}), 1)
 

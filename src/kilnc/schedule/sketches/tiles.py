@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 from kilnc.target import Dot, Target
 
@@ -85,6 +86,11 @@ def tile_cycles(problem: Problem, tile: RegisterTile, target: Target) -> float:
                 cycles += vectors * min(filled, 2) * 0.3
             total += row_tiles * panels * cycles
     return total
+
+
+@lru_cache(maxsize=1 << 10)
+def cheapest_tile(problem: Problem, target: Target) -> RegisterTile:
+    return min(register_tiles(problem, target), key=lambda tile: tile_cycles(problem, tile, target))
 
 
 def finish_time(tasks: int, each: float, threads: int) -> float:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from kilnc import dims, te
@@ -88,9 +90,7 @@ class Fuse(Step, verb="fuse"):
         loops = [stage.loop(name) for name in self.loops]
         self._check(nest, stage, loops)
         old = [loop.axis for loop in loops]
-        extents = [axis.extent for axis in old]
-        new = Variable(self.fused, dims.product(extents))
-        mapping: dict[Atom, Dim] = dict(zip(old, dims.unflatten(new.dim, extents), strict=True))
+        new, mapping = _fused_axis(self, tuple(old))
         stage.value = te.substitute(stage.value, mapping)
         stage.loops = _merged(stage.loops, loops, Loop(self.fused, new))
         if stage.reduces(loops[0]):
@@ -120,6 +120,14 @@ class Fuse(Step, verb="fuse"):
         if stage.tag:
             raise ScheduleError(f"Fuse the loops of {stage.name!r} before giving it a layout.")
         _check_new_names(stage, [self.fused], loops)
+
+
+@lru_cache(maxsize=1 << 10)
+def _fused_axis(step: Fuse, old: tuple[Variable, ...]) -> tuple[Variable, Mapping[Atom, Dim]]:
+    """And the old ones in terms of it. All schedules share it, as they do the kernel's own axes."""
+    extents = [axis.extent for axis in old]
+    new = Variable(step.fused, dims.product(extents))
+    return new, dict(zip(old, dims.unflatten(new.dim, extents), strict=True))
 
 
 def _merged(items: list[Any], old: list[Any], new: Any) -> list[Any]:
