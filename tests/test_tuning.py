@@ -19,7 +19,7 @@ import kilnc
 from kilnc import te
 from kilnc.api.job import Job
 from kilnc.graph.convolutions import FORMS
-from kilnc.kernels.records import Records, Trial, Winner, Winners, kernel_key
+from kilnc.kernels.records import Records, Trial, Winner, Winners, cpu_key, kernel_key
 from kilnc.tuning import BoostedTrees, measuring, models, space, tune_kernel
 from kilnc.tuning.bench import Bench
 from kilnc.tuning.measuring import Outcome
@@ -179,6 +179,19 @@ def test_a_model_is_kept_and_recorded_only_if_it_wins_its_race(verdict, tmp_path
     again = assert_matches_reference(proto, tokens(3, 5), tolerance=1e-4, records=records)
     assert again.variant["kernels"] == result.model.variant["kernels"]
     assert (again.variant["kernels"] != kilnc.compile(proto).variant["kernels"]) == verdict
+
+
+def test_winners_that_lose_to_the_untuned_model_are_forgotten(tmp_path, monkeypatch):
+    proto, records, verdicts = encoder(1), Records(tmp_path / "db"), iter([False, True, False])
+    monkeypatch.setattr(models, "is_faster", lambda *_: next(verdicts))
+    job = Job.of(proto)
+    kernel = job.run().calls[-1].kernel
+    place = cpu_key(job.target), job.target.threads
+    own = Winner(kernel_key(kernel.definition), *place, json.dumps(kernel.schedule.to_json()), 0.5)
+    records.prepare()
+    records.add([own, other := Winner("of another model", *place, "[]", 0.5)])
+    assert kilnc.tune(proto, 0.01, records=records.path).speedup == 1
+    assert records.read(Winner) == [other]
 
 
 def test_a_record_decides_a_convolutions_form():

@@ -38,9 +38,7 @@ class Emitter(ABC):
         """Before any other kernel's or task's code runs on this thread."""
         if self.matrix_unit:
             self.matrix_unit.release()
-        if (
-            self.memory.has_streamed
-        ):  # Such stores are not otherwise ordered with those that follow.
+        if self.memory.has_streamed:  # Such stores are not otherwise ordered with later ones.
             self.builder.emit("fence seq_cst")
 
     def block(self, block: Block) -> None:

@@ -94,6 +94,11 @@ class Variable(Atom):
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def index(self) -> Dim:
+        """Itself, or zero if that is all that it can be."""
+        return 0 if self.extent == 1 else self.dim
+
     def find_limits(self) -> Limits:
         return 0, max(limits(self.extent)[1] - 1, 0)
 

@@ -62,7 +62,7 @@ def _changes_nothing(node: Operation) -> bool:
     if not node.moves or node.shape != node.inputs[0].shape:
         return False
     output, (source,) = node.instance.output, node.instance.inputs
-    return output.body is source[[0 if axis.extent == 1 else axis.dim for axis in output.axes]]
+    return output.body is source[[axis.index for axis in output.axes]]
 
 
 def _evaluate(node: Operation) -> list[te.Expr]:

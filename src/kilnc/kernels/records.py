@@ -147,6 +147,13 @@ class Records:
                 database.execute(insert, values)
             return database.total_changes
 
+    def remove_winners(self, kernels: Iterable[str], cpu: str, threads: int) -> None:
+        with self._opened() as database:
+            database.executemany(
+                "DELETE FROM winners WHERE kernel = ? AND cpu = ? AND threads = ?",
+                [(kernel, cpu, threads) for kernel in kernels],
+            )
+
 
 @dataclass(frozen=True)
 class Winners:

@@ -54,7 +54,7 @@ def assigned(
     is_separate = is_read or isinstance(value, te.Reduce)
     if is_separate:
         axes, name = tuple(Variable(axis.name, axis.extent) for axis in axes), f"{name}.out"
-    indices = [0 if axis.extent == 1 else axis.dim for axis in axes]
+    indices = [axis.index for axis in axes]
     value = (result[indices] if is_separate else value).astype(dtype)
     if request == "add":
         old = te.placeholder(result.shape, dtype, f"{result.name}.old")

@@ -46,14 +46,13 @@ class Stage:
     site: Loop | None = None  # The loop of another stage that it is computed in.
     tag: Tag | None = None
     streams: Streaming | None = None
-    needed: dims.Condition = (
-        dims.ALWAYS
-    )  # Otherwise it is unread, and its own reads may be invalid.
+    # Otherwise it is unread, and its own reads may be invalid.
+    needed: dims.Condition = dims.ALWAYS
 
     @staticmethod
     def of(tensor: te.Tensor) -> Stage:
         assert tensor.body is not None
-        indices = tuple(0 if axis.extent == 1 else axis.dim for axis in tensor.axes)
+        indices = tuple(axis.index for axis in tensor.axes)
         stage = Stage(tensor, list(tensor.axes), indices, tensor.body)
         if isinstance(reduction := tensor.body, te.Reduce):
             stage.value = reduction.body

@@ -109,7 +109,7 @@ def tabulate(
 ) -> Tensor:
     """The tensor whose element at `i, j, ...` is `element(i, j, ...)`, given them as `Dim`s."""
     axes = new_axes(checked_shape(shape, name), element)
-    body = simplify.as_expr(element(*(0 if axis.extent == 1 else axis.dim for axis in axes)))
+    body = simplify.as_expr(element(*(axis.index for axis in axes)))
     requirements = tuple(needed for needed in requires if not needed.condition.always)
     for needed in requirements:
         if needed.condition.never:
@@ -197,7 +197,7 @@ def _renamed(axes: Iterable[Variable], beside: Iterable[Variable]) -> tuple[Vari
 
 
 def _renaming(old: Iterable[Variable], new: Iterable[Variable]) -> dict[Atom, Dim]:
-    return {one: 0 if one.extent == 1 else other.dim for one, other in zip(old, new, strict=True)}
+    return {one: other.index for one, other in zip(old, new, strict=True)}
 
 
 def _with_own_axes(body: Reduce, term: Expr, axes: tuple[Variable, ...]) -> Reduce:

@@ -11,24 +11,26 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+
+import numpy as np
 
 from kilnc import dims, frontend
 from kilnc.api.job import Job
 from kilnc.api.specialising import SpecialisingModel, needs_values_message
+from kilnc.dtypes import Array
 from kilnc.errors import KilnWarning, UnsupportedError
 from kilnc.frontend.inputs import Shapes
 from kilnc.graph.convolutions import FORMS
 from kilnc.kernels import Progress
-from kilnc.kernels.records import UNTUNED, RecordsPath, Winners, kernel_key
+from kilnc.kernels.records import UNTUNED, RecordsPath, Winner, Winners, kernel_key
 from kilnc.report.feeds import made_up_feeds
 from kilnc.report.peers import is_quantized, precision_of
 from kilnc.report.racing import TOLERANCES, relative_error
 from kilnc.runtime import Model, NativeModel
 from kilnc.runtime.model import Feeds
 from kilnc.tuning.cost_model import CostModel
-from kilnc.tuning.profiles import Build, compare
-from kilnc.tuning.results import KernelGain, Tuned, is_faster, speedup, take_turns, timed
+from kilnc.tuning.profiles import Build, compare, ratios, take_turns
+from kilnc.tuning.results import KernelGain, Tuned, is_faster, speedup
 from kilnc.tuning.search import Search
 from kilnc.tuning.session import Options, Session, open_session
 from kilnc.tuning.tasks import Task
@@ -102,7 +104,9 @@ class _Tuning:
     points: list[Feeds]
 
     def __post_init__(self) -> None:
-        self.options, self.relatives = self.session.options, dict[str, float]()
+        self.options = self.session.options
+        self.stored = self.session.records.read(Winner, **self.session.machine)
+        self.relatives = {winner.kernel: winner.relative for winner in self.stored}
         self.compile_seconds = self.untuned.seconds / 2  # Most kernels will be in the cache.
 
     def build(self, winners: Mapping[str, str], *made: Build) -> Build:
@@ -116,8 +120,7 @@ class _Tuning:
 
     def run(self) -> Tuned[Model]:
         session, budget = self.session, self.options.budget
-        stored = Winners.stored(session.records.path, session.target).by_key
-        incumbent = self.build(stored)
+        incumbent = self.build({winner.kernel: winner.schedule for winner in self.stored})
         base = self.choose_forms(incumbent) if self.options.from_chooser else self.untuned
         searches = self.searches(base)
         race = budget * _RACE_SHARE + self.seconds_for(rounds=5, contestants=3)
@@ -145,8 +148,8 @@ class _Tuning:
             self.options.report("Comparing forms of convolution")
             keys = dict.fromkeys(map(kernel_key, places), form)
             other = self.build({**start.job.winners.by_key, **keys}, start)
-            ratios = compare(other, start, self.points, 0.3, places) if other is not start else {}
-            for place, ratio in ratios.items():
+            found = compare(other, start, self.points, 0.3, places) if other is not start else {}
+            for place, ratio in found.items():
                 if ratio < best[place]:
                     best[place] = self.relatives[kernel_key(place)] = ratio
                     winners[kernel_key(place)] = form
@@ -170,18 +173,17 @@ class _Tuning:
     ) -> dict[str, str]:
         """In each round every kernel fields its next best."""
         winners, best = dict(base.job.winners.by_key), dict[str, float]()
+        finalists = {
+            search.task.key: [
+                one.schedule
+                for one in search.ranking
+                if search.measured[one].relative < _LEAST_GAIN
+            ]
+            for search in searches
+        }
         for rank in range(rounds):
             self.options.report("Trying the best in the model")
-            fielded = {
-                search.task.key: finalists[rank].schedule
-                for search in searches
-                if rank
-                < len(
-                    finalists := [
-                        x for x in search.ranking if search.measured[x].relative < _LEAST_GAIN
-                    ]
-                )
-            }
+            fielded = {key: own[rank] for key, own in finalists.items() if rank < len(own)}
             left = self.options.seconds_left - reserve - self.compile_seconds
             if not fielded or (rank and left < 2 * self.compile_seconds):
                 break
@@ -208,34 +210,38 @@ class _Tuning:
     ) -> Tuned[Model]:
         self.options.report("Racing")
         builds = list(dict.fromkeys([self.untuned, incumbent, found]))
-        contestants = [timed(partial(one.run, self.points)) for one in builds]
         seconds = min(seconds, self.options.seconds_left) * (len(builds) > 1)
-        times = dict(zip(builds, take_turns(contestants, seconds), strict=True))
+        steps = take_turns(builds, self.points, seconds)
+        times = {build: own.sum(1) for build, own in steps.items()}
         kept = incumbent if is_faster(times[incumbent], times[self.untuned]) else self.untuned
+        if kept is not incumbent and is_faster(times[self.untuned], times[incumbent]):
+            self.session.forget(incumbent.keys)  # Or later compiles would go on using them.
         if is_faster(times[found], times[kept]) and self.is_right(found.model):
             kept, chosen = found, found.job.winners.by_key
             self.session.keep(
-                {key: chosen[key] for key in self.relatives if key in chosen}, self.relatives
+                {key: chosen[key] for key in found.keys if key in chosen}, self.relatives
             )
         return Tuned(
             kept.model,
             speedup(times[kept], times[self.untuned]),
             speedup(times[found], times[self.untuned]),
-            self.gains(kept, searches),
+            self.gains(kept, searches, steps),
             dict(self.session.statuses),
         )
 
-    def gains(self, kept: Build, searches: list[Search]) -> list[KernelGain]:
+    def gains(
+        self, kept: Build, searches: list[Search], times: Mapping[Build, Array]
+    ) -> list[KernelGain]:
         """A kernel of another form has no time before, and is shown as it is now."""
         trials = {search.task.key: len(search.measured) for search in searches}
-        before, after = self.untuned.profile(self.points), kept.profile(self.points)
-        ratios = compare(kept, self.untuned, self.points, 0) if kept is not self.untuned else {}
-        rows = []
-        for key in kept.kernels:
-            steps = [step for own, step in kept.launches.values() if own == key]
-            operators = kept.model.variant["kernels"][steps[0]["kernel"]]["operators"]
-            shape = [str(dims.decode(size)) for size in steps[0]["shape"]]
-            old = before.get(key, after[key])
-            new = old * (ratios.get(key, 1) if key in kept.job.winners.by_key else 1)
-            rows.append(KernelGain(operators, shape, len(steps), trials.get(key, 0), old, new))
+        changes, rows = ratios(kept, self.untuned, times), []
+        for key, positions in kept.parts().items():
+            step = kept.launches[positions[0]][1]
+            operators = kept.model.variant["kernels"][step["kernel"]]["operators"]
+            shape = [str(dims.decode(size)) for size in step["shape"]]
+            before = after = float(np.median(times[kept][:, positions].sum(1)))
+            if key in kept.job.winners.by_key and key in changes:
+                before /= float(np.median(changes[key]))
+            count = trials.get(key, 0)
+            rows.append(KernelGain(operators, shape, len(positions), count, before, after))
         return sorted(rows, key=lambda row: -row.before)

@@ -112,9 +112,8 @@ class _Walk:
                     self.allocations[buffer] = len(levels)
                     yield from self.block(body, levels, share)
                 case ir.Prefetch() if levels:
-                    next(
-                        (one for one in levels if not one.kind.is_static), levels[0]
-                    ).prefetches += 1
+                    loops = [one for one in levels if not one.kind.is_static] or levels
+                    loops[0].prefetches += 1
 
     def everywhere(self, dim: Dim, levels: list[Level]) -> Any:
         """Its value in each iteration of the loops that it depends on."""

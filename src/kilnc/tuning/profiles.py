@@ -18,7 +18,10 @@ from kilnc.pipeline import Compilation
 from kilnc.runtime import NativeModel
 from kilnc.runtime.manifest import LaunchStep
 from kilnc.runtime.model import Feeds
-from kilnc.tuning.results import take_turns
+from kilnc.tuning.bench import turn
+
+_FEWEST_ROUNDS = 5
+_TURN_SECONDS = 0.005
 
 
 @dataclass(eq=False)
@@ -49,17 +52,14 @@ class Build:
         steps = enumerate(self.model.variant["steps"])
         return {at: (self._keys[x["kernel"]], x) for at, x in steps if x["kind"] == "launch"}
 
+    @cached_property
+    def keys(self) -> list[str]:
+        """Of all that a winner could change."""
+        return [*map(kernel_key, self.compilation.places), *self._keys]
+
     def serves(self, winners: Mapping[str, str]) -> bool:
         """Whether compiling with these would give the same."""
-        own, keys = (
-            self.job.winners.by_key,
-            [*map(kernel_key, self.compilation.places), *self._keys],
-        )
-        return all(own.get(key) == winners.get(key) for key in keys)
-
-    def run(self, points: Sequence[Feeds]) -> None:
-        for feeds in points:
-            self.model.run(feeds)
+        return all(self.job.winners.by_key.get(key) == winners.get(key) for key in self.keys)
 
     def step_times(self, points: Sequence[Feeds]) -> Array:
         return np.asarray(np.sum([self.model.time_steps(feeds)[0] for feeds in points], 0))
@@ -77,22 +77,38 @@ class Build:
     def profile(self, points: Sequence[Feeds]) -> dict[str, float]:
         """Each kernel's seconds."""
         if not self._profile:
-            times = np.median(_runs([self], points, 0.1)[0], 0)
+            times = np.median(take_turns([self], points, 0.1)[self], 0)
             self._profile = {key: float(times[steps].sum()) for key, steps in self.parts().items()}
         return self._profile
 
 
-def _runs(builds: list[Build], points: Sequence[Feeds], seconds: float) -> list[Array]:
-    """For each, the steps' times in equally many runs."""
-    runs: dict[Build, list[Array]] = {build: [] for build in builds}
+def take_turns(builds: list[Build], points: Sequence[Feeds], seconds: float) -> dict[Build, Array]:
+    """For each, its steps' times in each round. They share one pool, so need no pause between."""
+    rounds: dict[Build, list[Array]] = {build: [] for build in builds}
+    with turn(alone=True):
+        deadline = time.monotonic() + seconds
+        while (done := len(rounds[builds[0]])) < _FEWEST_ROUNDS or time.monotonic() < deadline:
+            for build in list(rounds)[:: (-1) ** done]:
+                start, runs = time.monotonic(), [build.step_times(points)]
+                while time.monotonic() - start < _TURN_SECONDS:
+                    runs.append(build.step_times(points))
+                rounds[build].append(np.median(runs, 0) + 1e-12)
+    return {build: np.array(own) for build, own in rounds.items()}
 
-    def run_each() -> float:
-        for build in builds:
-            runs[build].append(build.step_times(points))
-        return math.inf  # One is a whole turn.
 
-    take_turns([run_each], seconds)
-    return [np.array(own) for own in runs.values()]
+def ratios(
+    new: Build,
+    old: Build,
+    times: Mapping[Build, Array],
+    places: Mapping[str, Sequence[str]] | None = None,
+) -> dict[str, Array]:
+    """For each part that both have, its new time over its old in each round."""
+    before = old.parts(places)
+    return {
+        key: times[new][:, steps].sum(1) / times[old][:, before[key]].sum(1)
+        for key, steps in new.parts(places).items()
+        if steps and before.get(key)
+    }
 
 
 def compare(
@@ -102,11 +118,8 @@ def compare(
     seconds: float,
     places: Mapping[str, Sequence[str]] | None = None,
 ) -> dict[str, float]:
-    """For each part that both have, the median of its new time over its old."""
-    ours, theirs = _runs([new, old], points, seconds)
-    before = old.parts(places)
+    """The median of each part's `ratios`, raised by its standard error so that luck seldom wins."""
+    found = ratios(new, old, take_turns([new, old], points, seconds), places)
     return {
-        key: float(np.median(ours[:, steps].sum(1) / (theirs[:, before[key]].sum(1) + 1e-12)))
-        for key, steps in new.parts(places).items()
-        if steps and before.get(key)
+        key: float(np.quantile(own, 0.5 + 0.5 / math.sqrt(len(own)))) for key, own in found.items()
     }

@@ -67,6 +67,10 @@ class Session:
     measurer: Measurer
     statuses: Counter[str] = field(default_factory=Counter)  # Of this session's trials.
 
+    @property
+    def machine(self) -> dict[str, Any]:
+        return {"cpu": cpu_key(self.target), "threads": self.target.threads}
+
     def search_for(
         self, task: Task, weight: float = 1, rate: float = 0, most: int = _MOST_RECALLED
     ) -> Search:
@@ -88,12 +92,7 @@ class Session:
 
     def _place(self, search: Search) -> dict[str, Any]:
         setting = {"sizes": search.task.sizes, "against": kernel_key(search.untuned)}
-        return {
-            "kernel": search.task.key,
-            "cpu": cpu_key(self.target),
-            "threads": self.target.threads,
-            "setting": json.dumps(setting),
-        }
+        return {"kernel": search.task.key, **self.machine, "setting": json.dumps(setting)}
 
     def run(self, searches: Sequence[Search], reserve: float) -> None:
         """Stops while `reserve` seconds of the budget are left."""
@@ -135,9 +134,14 @@ class Session:
         return f"{self.statuses.total()} trials, perhaps {before / (after or 1):.2f}x"
 
     def keep(self, schedules: dict[str, str], relatives: dict[str, float]) -> None:
-        place = cpu_key(self.target), self.target.threads
-        rows = [Winner(key, *place, text, relatives[key]) for key, text in schedules.items()]
+        rows = (
+            Winner(key, **self.machine, schedule=text, relative=relatives[key])
+            for key, text in schedules.items()
+        )
         self.records.add(rows, displace=True)
+
+    def forget(self, keys: Sequence[str]) -> None:
+        self.records.remove_winners(keys, **self.machine)
 
 
 def learn(model: CostModel, searches: Sequence[Search]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, ClassVar
 
@@ -43,7 +43,7 @@ class Step:
         raise NotImplementedError
 
     def to_json(self) -> dict[str, Any]:
-        items = asdict(self).items()
+        items = vars(self).items()
         plain = {key: list(value) if isinstance(value, tuple) else value for key, value in items}
         return {"step": self.verb, **plain}
 
@@ -57,7 +57,7 @@ class Step:
             raise ScheduleError(f"{encoded!r} is not a step. The steps are: {known}.") from None
 
     def __str__(self) -> str:
-        return f"{self.verb}({', '.join(map(repr, asdict(self).values()))})"
+        return f"{self.verb}({', '.join(map(repr, vars(self).values()))})"
 
 
 def check_unclaimed(nest: Nest, stage: Stage, loop: Loop, verb: str) -> None:

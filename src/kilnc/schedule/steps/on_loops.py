@@ -138,7 +138,7 @@ def _reshape(nest: Nest, stage: Stage, merged: list[int]) -> None:
     """An intermediate is stored by its axes, so its readers must follow when they merge."""
     old = stage.tensor
     stage.tensor = te.placeholder((axis.extent for axis in stage.axes), old.dtype, old.name)
-    stage.indices = tuple(0 if axis.extent == 1 else axis.dim for axis in stage.axes)
+    stage.indices = tuple(axis.index for axis in stage.axes)
 
     def element(at: Shape) -> te.Expr:
         flat = dims.flatten([at[axis] for axis in merged], [old.shape[axis] for axis in merged])

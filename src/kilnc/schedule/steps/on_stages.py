@@ -134,7 +134,7 @@ def _take_over(
 
 
 def _own_indices(stage: Stage) -> list[Dim]:
-    return [0 if axis.extent == 1 else axis.dim for axis in stage.axes]
+    return [axis.index for axis in stage.axes]
 
 
 @dataclass(frozen=True)
