@@ -104,8 +104,8 @@ def sample(session: Session, task: Task, trials: int) -> Search:
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--records", type=Path, required=True)
-    options.add_argument("--kernels", type=int, default=64)
-    options.add_argument("--trials", type=int, default=32, help="for each kernel")
+    options.add_argument("--kernels", type=int, default=160)
+    options.add_argument("--trials", type=int, default=40, help="for each kernel")
     arguments, searches = options.parse_args(), []
     settings = Options(1, arguments.records, cost_model=ByLot())
     with open_session(settings, next(tasks(1)).target) as session:

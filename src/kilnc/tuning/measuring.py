@@ -27,7 +27,7 @@ _SMALLEST_COLD = 4096  # Bytes. Smaller constants may decide what is computed, a
 _FILLER = 0x3C  # Repeated, it is an ordinary number in every type.
 _TURN_SECONDS = 5e-4
 # Pairs of turns, seconds, and the ratio above which a candidate is not worth more of either.
-_STAGES = ((2, 0.002, 1.5), (4, 0.015, 1.04), (10, 0.06, 0))
+_STAGES = ((1, 0.002, 1.5), (3, 0.015, 1.04), (10, 0.06, 0))
 
 
 @dataclass(frozen=True)
