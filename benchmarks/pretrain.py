@@ -15,7 +15,7 @@ import onnx
 from onnx import numpy_helper, parser
 
 import kilnc
-from kilnc.api.job import Job
+from kilnc.job import Job
 from kilnc.kernels.records import UNTUNED
 from kilnc.tuning import BoostedTrees
 from kilnc.tuning.search import Search

@@ -18,7 +18,7 @@ import numpy as np
 from suite import DEFAULT_FOLDER, Model, select
 
 import kilnc
-from kilnc.api.job import Job
+from kilnc.job import Job
 from kilnc.kernels.records import UNTUNED
 from kilnc.report.racing import race
 from kilnc.tuning import BoostedTrees

@@ -18,6 +18,7 @@ class Builder:
 
     def __init__(self, opset=20):
         self.opset, self.inputs, self.nodes, self.weights = opset, [], [], []
+        self.hidden = 0  # Nodes in subgraphs.
 
     def input(self, name, shape, dtype=np.float32):
         code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
@@ -34,7 +35,7 @@ class Builder:
 
     def __getattr__(self, op_type):
         def add(*inputs, outputs=1, name=None, **attributes):
-            name = name or f"{op_type}{len(self.nodes)}"
+            name = name or f"{op_type}{len(self.nodes) + self.hidden}"
             results = [f"{name}.{number}" for number in range(outputs)]
             sources = list(map(self._name_of, inputs))
             self.nodes.append(helper.make_node(op_type, sources, results, name, **attributes))
@@ -42,10 +43,27 @@ class Builder:
 
         return add
 
+    def subgraph(self, inputs, body):
+        """`body` goes from the inputs' names to the outputs'. An input is a type and a rank."""
+        start, number = len(self.nodes), len(self.nodes) + self.hidden
+        infos = [
+            helper.make_tensor_value_info(
+                f"in{number}.{at}", helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), [None] * rank
+            )
+            for at, (dtype, rank) in enumerate(inputs)
+        ]
+        outputs = [
+            onnx.ValueInfoProto(name=self.Identity(x)) for x in body(*(x.name for x in infos))
+        ]
+        nodes, self.nodes[start:] = self.nodes[start:], []
+        self.hidden += len(nodes)
+        return helper.make_graph(nodes, f"graph{number}", infos, outputs)
+
     def model(self, *outputs):
         results = [onnx.ValueInfoProto(name=name) for name in outputs]
         graph = helper.make_graph(self.nodes, "test", self.inputs, results, self.weights)
-        opsets = [helper.make_opsetid("", self.opset)]
+        domains = {node.domain: 1 for node in self.nodes} | {"": self.opset}
+        opsets = [helper.make_opsetid(*one) for one in domains.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 

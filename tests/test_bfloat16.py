@@ -17,7 +17,7 @@ from support import (
 
 import kilnc
 from kilnc import dtypes, target
-from kilnc.api.job import Job
+from kilnc.job import Job
 from kilnc.report import roofline
 from kilnc.report.racing import relative_error
 

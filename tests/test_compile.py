@@ -7,8 +7,8 @@ from onnx import numpy_helper
 from support import Builder, assert_close, assert_matches_reference, launches, normal, reference
 
 import kilnc
-from kilnc.api.job import Job
 from kilnc.codegen import machine
+from kilnc.job import Job
 
 
 def test_one_artifact_serves_every_batch_and_length_without_compiling(tmp_path, monkeypatch, level):

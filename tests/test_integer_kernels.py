@@ -11,7 +11,7 @@ from onnxruntime import quantization
 from support import AWKWARD_SIZES, Builder, launches, normal, pick, reference, run
 
 import kilnc
-from kilnc.api.job import Job
+from kilnc.job import Job
 from kilnc.report.racing import relative_error
 
 TYPES = (np.uint8, np.int8)

@@ -4,6 +4,7 @@ import math
 import re
 from pathlib import Path
 
+import manual
 import numpy as np
 import pytest
 from onnx import TensorProto, numpy_helper
@@ -176,6 +177,139 @@ CASES = [
         np.int32([5, -900, 0, 77, 1, 2]),
         group=2,
     ),
+    *each("Asinh Atan Sinh Cosh Tan", X),
+    *each("Acos Asin Atanh", Fed(np.float32([0, 1e-6, -0.3, 0.999, 1, -1, 2, math.nan]))),
+    case("Acosh", Fed(np.float32([1, 1.001, 3, 1e30, 0.5, -7]))),
+    case("BitCast", X, to=TensorProto.INT32, opset=26),
+    case("BitShift", Fed(bytes_(9)), np.uint8(3), direction="LEFT"),
+    case("CumProd", Fed(1 + normal(random, 2, 300) / 50), 1, exclusive=1, opset=26),
+    case("Compress", X, Fed(np.array([True, False, True, True])), axis=1),
+    case("EyeLike", floats(4, 7), k=2),
+    case("OneHot", integers(3, 4, low=-7, high=8), 5, np.float32([2, 3]), axis=1),
+    *(case("Hardmax", X, axis=1, opset=opset) for opset in (11, 13)),
+    case("LRN", IMAGE, size=3, alpha=0.5),
+    case("LpNormalization", X, axis=1, p=1),
+    case("LpPool", IMAGE, **WINDOW, p=3, pads=[1, 0, 0, 1]),
+    case("GlobalLpPool", IMAGE),
+    case("MaxPool", IMAGE, **WINDOW, pads=[1, 0, 1, 1], storage_order=1, outputs=2),
+    case(
+        "MaxUnpool",
+        floats(1, 1, 2, 2),
+        Fed([[[[5, 7], [13, 15]]]]),
+        kernel_shape=[2, 2],
+        strides=[2, 2],
+    ),
+    case("Col2Im", floats(2, 12, 12), [6, 7], [3, 2], strides=[2, 2], pads=[1, 0, 0, 1]),
+    case("ReverseSequence", X, Fed([5, 1, 3]), batch_axis=0, time_axis=1),
+    case("Scatter", X, integers(3, 1, 11, low=0, high=5), floats(3, 1, 11), axis=1, opset=10),
+    *(
+        case(
+            "ScatterElements",
+            X,
+            integers(2, 5, 40, low=-11, high=11),
+            floats(2, 5, 40),
+            axis=2,
+            reduction=how,
+        )
+        for how in ("none", "add", "max")
+    ),
+    case(
+        "ScatterElements",
+        floats(9, 70),
+        integers(600, 70, low=0, high=9),
+        floats(600, 70),
+        reduction="add",
+    ),
+    case("ScatterND", X, [[0, 1], [-1, -1], [0, 1]], floats(3, 11), reduction="mul"),
+    case("TensorScatter", IMAGE, floats(2, 4, 3, 10), Fed([7, 2]), mode="circular", opset=24),
+    case("TopK", integers(6, 30, low=0, high=3), [4], axis=0, outputs=2),
+    *(
+        case("TopK", Fed(normal(random, 2, 5000).round(1)), [k], largest=k % 2, outputs=2)
+        for k in (1, 20, 333)
+    ),
+    case("Einsum", floats(2, 3, 5, 4), floats(2, 3, 7, 4), equation="bhid,bhjd->bhij"),
+    case("Einsum", floats(3, 4, 4), floats(5), floats(2, 3), equation="bii,j,kb->kj"),
+    case("Einsum", floats(2, 3, 4), floats(1, 4, 5), floats(5, 6), equation="...ij,...jk,kl"),
+    case("ConvTranspose", X, normal(random, 5, 7, 8), strides=[4], pads=[2, 3]),
+    case(
+        "ConvTranspose",
+        IMAGE,
+        normal(random, 4, 3, 3, 2),
+        normal(random, 6),
+        group=2,
+        strides=[2, 3],
+        dilations=[2, 2],
+        output_padding=[1, 2],
+        pads=[3, 0, 1, 2],
+    ),
+    *(
+        case("ConvTranspose", IMAGE, normal(random, 4, 2, 3, 4), strides=[2, 1], auto_pad=way)
+        for way in ("SAME_UPPER", "SAME_LOWER")
+    ),
+    case(
+        "DeformConv",
+        IMAGE,
+        normal(random, 6, 2, 3, 2),
+        floats(2, 24, 3, 3),
+        None,
+        floats(2, 12, 3, 3),
+        strides=[3, 4],
+        group=2,
+        offset_group=2,
+    ),
+    *(
+        case(
+            "Resize",
+            IMAGE,
+            None,
+            np.float32([1, 1, *scales]),
+            mode=mode,
+            coordinate_transformation_mode=mapping,
+        )
+        for mode in ("nearest", "linear", "cubic")
+        for scales, mapping in (
+            ((2, 3), "half_pixel"),
+            ((0.6, 1.7), "asymmetric"),
+            ((0.12, 2.5), "pytorch_half_pixel"),
+            ((1.5, 0.7), "align_corners"),
+        )
+    ),
+    case("Resize", IMAGE, None, None, [5, 7], axes=[2, 3], keep_aspect_ratio_policy="not_larger"),
+    case("Resize", IMAGE, None, np.float32([1, 1, 0.5, 0.3]), mode="linear", antialias=1),
+    case("Resize", IMAGE, np.float32([1, 1, 0.6, 1.7]), opset=10),
+    case("Upsample", IMAGE, scales=[1.0, 1.0, 2.0, 1.5], mode="linear", opset=8),
+    *(
+        case(
+            "GridSample",
+            IMAGE,
+            Fed(normal(random, 2, 3, 19, 2)),
+            mode=mode,
+            padding_mode=padding,
+            align_corners=corners,
+        )
+        for mode, padding, corners in (
+            ("linear", "zeros", 0),
+            ("nearest", "border", 1),
+            ("linear", "reflection", 0),
+            ("cubic", "zeros", 1),
+        )
+    ),
+    case(
+        "Attention",
+        floats(2, 4, 5, 8),
+        floats(2, 2, 7, 8),
+        floats(2, 2, 7, 6),
+        floats(5, 7),
+        opset=23,
+    ),
+    case(
+        "RotaryEmbedding",
+        floats(2, 3, 5, 8),
+        floats(9, 4),
+        floats(9, 4),
+        integers(2, 5, low=0, high=9),
+        opset=23,
+    ),
 ]
 
 
@@ -194,10 +328,12 @@ def test_operator(name, operands, opset, attributes, symbolic):
 
 
 def test_every_operator_has_a_case():
-    assert {one.values[0] for one in CASES} == set(TABLE)
+    """Or is in tests of its own kind. Those that ONNX Runtime lacks are in ONNX's node tests."""
+    folder = Path(__file__).parent
+    others = "".join((folder / f"test_{x}.py").read_text() for x in ("control_flow", "randomness"))
+    elsewhere = {*re.findall(r"\w+", others), "Expm1", "Log1p"}
+    assert set(TABLE) <= {one.values[0] for one in CASES} | elsewhere
 
 
 def test_the_manual_lists_the_operators():
-    page = (Path(__file__).parent.parent / "docs/operators.md").read_text()
-    listed = page.partition("## Supported")[2].partition("\n## ")[0]
-    assert set(re.findall(r"`(\w+)`", listed)) == set(TABLE)
+    assert manual.PAGE.read_text() == manual.page(), "Run tests/manual.py."

@@ -17,8 +17,8 @@ from test_features import matmul
 
 import kilnc
 from kilnc import te
-from kilnc.api.job import Job
 from kilnc.graph.convolutions import FORMS
+from kilnc.job import Job
 from kilnc.kernels.records import Records, Trial, Winner, Winners, cpu_key, kernel_key
 from kilnc.tuning import BoostedTrees, measuring, models, space, tune_kernel
 from kilnc.tuning.bench import Bench
@@ -29,7 +29,7 @@ from kilnc.tuning.search import Search
 from kilnc.tuning.session import Options, open_session
 from kilnc.tuning.space import Candidate, Wish
 from kilnc.tuning.tasks import Task
-from kilnc.tuning.workers import Failure, Worker
+from kilnc.workers import Failure, Worker
 
 
 def task_of(tensors, *sizes):

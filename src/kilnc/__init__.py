@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kilnc.errors import (
     ArtifactError,
+    BackendError,
     BudgetError,
     ConfigurationError,
     ExpressionError,
@@ -17,6 +18,7 @@ from kilnc.errors import (
     KilnError,
     KilnWarning,
     ModelError,
+    PartitionError,
     RecordsError,
     ScheduleError,
     TuningError,
@@ -26,7 +28,7 @@ from kilnc.version import __version__
 
 if TYPE_CHECKING:
     from kilnc import te, tuning
-    from kilnc.api import compile
+    from kilnc.api import compile, onnx_backend, register_estimator
     from kilnc.compression import Compressed, Encoding, compress, register_method, track
     from kilnc.dtypes import ALL_TYPES, FLOAT_TYPES, INTEGER_TYPES
     from kilnc.kernels import BuiltKernel, Reorder, build, build_library, defop
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
         load_library,
         merge_axes,
     )
+    from kilnc.runtime.backends import Backend, Pattern, Settings, Site
     from kilnc.schedule import Schedule, steps
     from kilnc.tuning import Tuned, tune
 
@@ -48,6 +51,8 @@ __all__ = [
     "FLOAT_TYPES",
     "INTEGER_TYPES",
     "ArtifactError",
+    "Backend",
+    "BackendError",
     "BudgetError",
     "BuiltKernel",
     "Compressed",
@@ -61,11 +66,15 @@ __all__ = [
     "ModelError",
     "Operator",
     "OperatorLibrary",
+    "PartitionError",
+    "Pattern",
     "RecordsError",
     "Region",
     "Reorder",
     "Schedule",
     "ScheduleError",
+    "Settings",
+    "Site",
     "TensorSpec",
     "Tuned",
     "TuningError",
@@ -79,6 +88,8 @@ __all__ = [
     "load",
     "load_library",
     "merge_axes",
+    "onnx_backend",
+    "register_estimator",
     "register_method",
     "steps",
     "te",
@@ -88,7 +99,16 @@ __all__ = [
 ]
 
 # Each is asked in turn for a name, so the lighter come first.
-_HOMES = ("dtypes", "runtime", "schedule", "kernels", "api", "tuning", "compression")
+_HOMES = (
+    "dtypes",
+    "runtime",
+    "runtime.backends",
+    "schedule",
+    "kernels",
+    "api",
+    "tuning",
+    "compression",
+)
 
 
 def __getattr__(name: str) -> Any:

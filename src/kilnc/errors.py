@@ -55,8 +55,21 @@ class TuningError(KilnError):
     """Tuning cannot go on: an option is wrong, or there is nowhere to measure."""
 
 
+class BackendError(UnsupportedError):
+    """A backend is unknown, is not installed, or cannot load its region."""
+
+
+class PartitionError(KilnError):
+    """An estimator is unknown, raises, or answers with what is no cost."""
+
+
 class KilnWarning(UserWarning):
     """The result is right, but it was not made in the way that was asked for."""
+
+
+def brief(error: BaseException) -> str:
+    """Another program's message, on one line."""
+    return " ".join(str(error).split()[:60]) or type(error).__name__
 
 
 def nearest(name: object, known: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -9,7 +9,7 @@ from itertools import chain
 from kilnc import dims, dtypes
 from kilnc.codegen import machine
 from kilnc.codegen.driver import emit_driver
-from kilnc.graph import Graph, Node, algebra, quantization
+from kilnc.graph import Graph, Node, algebra, idioms, quantization
 from kilnc.graph.calls import Call, KernelLibrary
 from kilnc.graph.constants import Evaluator, pack_weights, plan_weights
 from kilnc.graph.convolutions import Places, winograd_rule
@@ -55,7 +55,7 @@ def compile_graph(
         # First, since the rules below would fold factors into weights that must stay integers.
         graph = rewrite(graph, quantization.EXACT_RULES)
         graph = rewrite(graph, [integer_product_rule(target)])
-    graph = rewrite(graph, algebra.RULES)
+    graph = rewrite(graph, algebra.RULES + idioms.RULES)
     if not literal:
         graph = rewrite(graph, quantization.ROUNDING_RULES)
     graph = prune_rows(graph)
@@ -90,6 +90,7 @@ def compile_graph(
                 {
                     "backend": "native",
                     "nodes": list(nodes),
+                    "reason": "kilnc compiles every node.",
                     "variants": [_variant(program, calls, target, bfloat16)],
                 }
             ],

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from kilnc import frontend
-from kilnc.api.job import Job
+from kilnc.api.placing import Placing
 from kilnc.api.specialising import SpecialisingModel
+from kilnc.errors import UnsupportedError
+from kilnc.job import Job
 from kilnc.kernels import Progress
 from kilnc.kernels.records import RecordsPath
-from kilnc.runtime import Model, NativeModel
+from kilnc.partition import Estimator
+from kilnc.runtime import Model
+from kilnc.runtime.model import Feeds
 
 
 def compile(
@@ -19,8 +24,10 @@ def compile(
     precision: str = "f32",
     threads: int | None = None,
     backends: Sequence[str] | None = None,
-    *,
+    estimator: Estimator | str | None = None,
     records: RecordsPath = None,
+    *,
+    feeds: Feeds | None = None,
 ) -> Model:
     """Compile an ONNX model to native code.
 
@@ -32,20 +39,30 @@ def compile(
         precision: `"f32"`: the model's own types. `"bf16"` rounds the operands of products to
             bfloat16; a CPU with no instruction for those gets f32, and a `KilnWarning`.
         threads: At most this many run a call. By default `KILNC_NUM_THREADS`, or all we may use.
-        backends: `["native"]`.
+        backends: By default native code, and an installed backend for the nodes that kilnc cannot
+            compile, with a `KilnWarning`. `["native"]` is native code or an error. Among several,
+            such as `["native", "onnxruntime"]`, the model is partitioned by measuring.
+        estimator: In place of measuring: a function from a region's `ModelProto` and a backend's
+            name to seconds, or the name that `register_estimator` gave one.
+        feeds: Inputs to measure on, in place of made-up ones.
         records: The tuning database whose winners are used. By default the user's own.
 
     Raises:
         KilnError: The model cannot be read or compiled, or an option is wrong.
     """
-    return compile_job(Job.of(model, shapes, target, precision, threads, backends, records))
+    job = Job.of(model, shapes, target, precision, threads, records)
+    return compile_job(job, Placing.of(backends, estimator, feeds))
 
 
-def compile_job(job: Job, progress: Progress = lambda *_: None) -> Model:
+def compile_job(job: Job, placing: Placing, progress: Progress = lambda *_: None) -> Model:
+    build = partial(placing.build, job)
     try:
-        native = NativeModel(job.run(progress=progress).artifact, job.target.threads)
+        model = build({}, frozenset(), progress)
     except frontend.NeedsValues as needed:
-        return SpecialisingModel(job, None, needed.names)
-    return (
-        SpecialisingModel(job, native, []) if frontend.optional_inputs(job.source.proto) else native
-    )
+        try:
+            return SpecialisingModel(job, build, None, needed.names)
+        except UnsupportedError as refusal:
+            model = placing.fall_back(job, frozenset(), progress, refusal)
+    if frontend.optional_inputs(job.source.proto):
+        return SpecialisingModel(job, build, model, [])
+    return model

@@ -9,41 +9,46 @@ from __future__ import annotations
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 
 import onnx
 
 from kilnc import frontend
-from kilnc.api.job import Job
 from kilnc.dtypes import Array
 from kilnc.errors import ArtifactError, InputError, ModelError
-from kilnc.frontend.importer import node_name
-from kilnc.frontend.inputs import declared_shape, make_inputs
+from kilnc.frontend.inputs import Shapes, declared_shape, make_inputs
+from kilnc.frontend.protos import node_name
 from kilnc.frontend.source import element_type
+from kilnc.job import Job
 from kilnc.runtime import Model, NativeModel, Region, TensorSpec
 from kilnc.runtime.arguments import as_array, bind_sizes, check_names, quoted
 from kilnc.runtime.model import Feeds
 
 _MOST_SPECIALISATIONS = 16
 
+# From the values that decide shapes, and the optional inputs that are fed.
+Build = Callable[[Mapping[str, Array], frozenset[str]], Model]
+
 
 class SpecialisingModel(Model):
-    def __init__(self, job: Job, default: NativeModel | None, deciding: list[str]) -> None:
+    def __init__(self, job: Job, build: Build, default: Model | None, deciding: list[str]) -> None:
         """`default` serves calls that feed no optional input, unless some input is `deciding`."""
         proto = job.source.proto
-        self._job, self.default, self._deciding = job, default, deciding
+        self._build, self.default, self._deciding = build, default, deciding
         self._optional = frontend.optional_inputs(proto)
-        self._compiled: OrderedDict[Hashable, NativeModel] = OrderedDict()
+        self._compiled: OrderedDict[Hashable, Model] = OrderedDict()
         self._lock = threading.Lock()
-        required = make_inputs(frontend.required_inputs(proto), job.shapes)
-        optional = make_inputs([i for i in proto.graph.input if i.name in self._optional], {})
-        self._specs = {
-            node.name: TensorSpec.of(node.name, node.dtype, node.shape)
-            for node in required + optional
-        }
-        self.inputs = tuple(self._specs[node.name] for node in required)
-        self.outputs = default.outputs if default else tuple(map(_declared, proto.graph.output))
-        self.placement = [Region("native", tuple(map(node_name, proto.graph.node)))]
+        self._infos = {info.name: info for info in proto.graph.input}
+        if default:
+            self.inputs, self.outputs, self.placement = (
+                default.inputs,
+                default.outputs,
+                default.placement,
+            )
+        else:
+            self.inputs = tuple(_specs(frontend.required_inputs(proto), job.shapes))
+            self.outputs = tuple(map(_declared, proto.graph.output))
+            self.placement = [Region("native", tuple(map(node_name, proto.graph.node)))]
         self.threads = job.target.threads
 
     def run(self, feeds: Feeds) -> dict[str, Array]:
@@ -55,14 +60,15 @@ class SpecialisingModel(Model):
             model = self._specialised(feeds, overridden)
         return model.run({spec.name: feeds[spec.name] for spec in model.inputs})
 
-    def _specialised(self, feeds: Feeds, overridden: frozenset[str]) -> NativeModel:
-        specs = [self._specs[name] for name in self._deciding if name in feeds]
+    def _specialised(self, feeds: Feeds, overridden: frozenset[str]) -> Model:
+        specs = [spec for spec in self.inputs if spec.name in self._deciding]
+        specs += _specs([self._infos[name] for name in self._deciding if name in overridden], {})
         values = {spec.name: as_array(feeds[spec.name], spec) for spec in specs}
         bind_sizes(specs, [array.shape for array in values.values()])
         key = overridden, tuple((name, array.tobytes()) for name, array in values.items())
         if key not in self._compiled:
             try:
-                artifact = self._job.run(values, overridden).artifact
+                self._compiled[key] = model = self._build(values, overridden)
             except frontend.NeedsValues as needed:
                 self._deciding += needed.names
                 return self._specialised(feeds, overridden)
@@ -70,11 +76,15 @@ class SpecialisingModel(Model):
                 raise InputError(
                     f"With these values of {quoted(values or overridden)}: {error}"
                 ) from None
-            self._compiled[key] = NativeModel(artifact, self.threads)
+            self.placement = model.placement
             if len(self._compiled) > _MOST_SPECIALISATIONS:
                 self._compiled.popitem(last=False)
         self._compiled.move_to_end(key)
         return self._compiled[key]
+
+    @property
+    def natives(self) -> list[NativeModel]:
+        return self.default.natives if self.default else []
 
     def save(self, path: str | os.PathLike[str]) -> None:
         if self.default is None:
@@ -87,6 +97,10 @@ def needs_values_message(names: list[str]) -> str:
         f"The value of input {quoted(names)} decides a shape or an axis, so it is compiled anew "
         "for each value. Make that input a constant in the ONNX file."
     )
+
+
+def _specs(infos: list[onnx.ValueInfoProto], shapes: Shapes) -> list[TensorSpec]:
+    return [TensorSpec.of(node.name, node.dtype, node.shape) for node in make_inputs(infos, shapes)]
 
 
 def _declared(info: onnx.ValueInfoProto) -> TensorSpec:

@@ -40,7 +40,9 @@ def bench(
     json: options.JsonOption = False,
 ) -> None:
     """Time a model, and check and race it against other runtimes."""
-    request = Request(model, parse_shapes(shape), target, precision, threads, backends, records)
+    request = Request(
+        model, parse_shapes(shape), target, precision, threads, backends, records, inputs
+    )
     peers = list(dict.fromkeys(split_list(vs)))
     for peer in peers:
         check_peer(peer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -10,8 +11,8 @@ import typer
 
 from kilnc.archives import read_arrays, write_arrays
 from kilnc.cli import options
-from kilnc.cli.options import Request, parse_shapes, refuse_to_overwrite
-from kilnc.cli.output import print_json, printable
+from kilnc.cli.options import Request, check_destination, parse_shapes, refuse_to_overwrite
+from kilnc.cli.output import print_json, print_placement, printable
 from kilnc.errors import KilnError
 from kilnc.report.feeds import describe
 
@@ -25,20 +26,32 @@ def compile_command(
     threads: options.ThreadsOption = None,
     backends: options.BackendsOption = None,
     records: options.RecordsOption = None,
+    inputs: options.InputsOption = None,
     json: options.JsonOption = False,
 ) -> None:
     """Compile an ONNX model to a .kiln file."""
-    request = Request(model, parse_shapes(shape), target, precision, threads, backends, records)
+    request = Request(
+        model, parse_shapes(shape), target, precision, threads, backends, records, inputs
+    )
     if request.is_compiled:
         raise KilnError(f"{model} is not an ONNX model to compile: it is named or marked as .kiln.")
-    refuse_to_overwrite(output, model)
+    check_destination(output, model, inputs)
     start = time.perf_counter()
     compiled, _ = request.open()
     compiled.save(output)
     seconds, size = time.perf_counter() - start, output.stat().st_size
     if json:
-        print_json({"output": str(output), "bytes": size, "seconds": seconds})
+        print_json(
+            {
+                "output": str(output),
+                "bytes": size,
+                "seconds": seconds,
+                "placement": list(map(asdict, compiled.placement)),
+            }
+        )
     else:
+        if len(compiled.placement) > 1 or backends not in (None, "native"):
+            print_placement(compiled.placement)
         print(f"Wrote {output} ({size / 1e6:.1f} MB) in {seconds:.1f} s.")
 
 
@@ -60,7 +73,7 @@ def run(
     refuse_to_overwrite(output, model, inputs)
     feeds = read_arrays(inputs)
     compiled, _ = Request(
-        model, parse_shapes(shape), target, precision, threads, backends, records
+        model, parse_shapes(shape), target, precision, threads, backends, records, inputs
     ).open()
     results = compiled.run(feeds)
     write_arrays(output, results)

@@ -9,12 +9,20 @@ import typer
 
 from kilnc.cli import options
 from kilnc.cli.options import Request, parse_shapes
-from kilnc.cli.output import milliseconds, print_json, print_table, printable, progress_bar
+from kilnc.cli.output import (
+    milliseconds,
+    print_json,
+    print_placement,
+    print_table,
+    printable,
+    progress_bar,
+)
 from kilnc.errors import KilnError
 from kilnc.report.feeds import feeds_for
 from kilnc.report.peers import operand_type
 from kilnc.report.profile import KernelUse, kernel_uses, summary
-from kilnc.runtime import NativeModel
+from kilnc.runtime import Model, NativeModel, Region
+from kilnc.runtime.model import Feeds
 from kilnc.target import find_target
 
 if TYPE_CHECKING:
@@ -39,6 +47,7 @@ def inspect(
     target: options.TargetOption = "host",
     precision: options.PrecisionOption = "f32",
     threads: options.ThreadsOption = None,
+    backends: options.BackendsOption = None,
     records: options.RecordsOption = None,
     json: options.JsonOption = False,
 ) -> None:
@@ -46,30 +55,32 @@ def inspect(
     level = ir and ir.lower()
     if level is not None and level not in LEVELS:
         raise KilnError(f"Unknown level {ir!r}. Choose from: {', '.join(LEVELS)}.")
-    request = Request(model, parse_shapes(shape), target, precision, threads, records=records)
-    native, compilation = _open(request)
+    request = Request(
+        model, parse_shapes(shape), target, precision, threads, backends, records, inputs
+    )
     if level is not None:
-        listings = _listings(native, compilation, level, kernel)
+        listings = _listings(*_open_native(request), level, kernel)
         text = "\n\n".join(f"# {title}\n{listing}" for title, listing in listings.items())
         if json:
             print_json(listings)
         else:
             print(printable(text.expandtabs()))
         return
-    uses = kernel_uses(native, feeds_for(native, inputs, request.shapes) if profile else None)
-    report = _report(native, uses)
-    if profile:
-        _add_roofline(report, native, uses)
+    opened, _ = request.open()
+    if (whole := getattr(opened, "default", opened)) is None:
+        _open_native(request)  # It says which input is to blame.
+    feeds = feeds_for(whole, inputs, request.shapes) if profile else None
+    report = _report(whole, feeds)
     if json:
         print_json(report)
     else:
-        _print_report(report, profile)
+        _print_report(report, whole.placement, profile)
 
 
-def _open(request: Request) -> tuple[NativeModel, Compilation | None]:
+def _open_native(request: Request) -> tuple[NativeModel, Compilation | None]:
     if request.is_compiled:
-        loaded, _ = request.open()
-        assert isinstance(loaded, NativeModel)
+        if not isinstance(loaded := request.open()[0], NativeModel):
+            raise KilnError("The schedules of a partitioned model are in the output of --json.")
         return loaded, None
     from kilnc.api.specialising import needs_values_message
     from kilnc.frontend import NeedsValues
@@ -112,19 +123,31 @@ def _listings(
     return {title: kernels[number].show(level) for number, title in titles.items()}
 
 
-def _report(model: NativeModel, uses: list[KernelUse]) -> dict[str, Any]:
-    return {
+def _report(model: Model, feeds: Feeds | None) -> dict[str, Any]:
+    """With `feeds`, a profile."""
+    natives, kernels, uses = model.natives, list[dict[str, Any]](), list[KernelUse]()
+    given = model.native_feeds(feeds) if feeds is not None else [None] * len(natives)
+    for native, own_feeds in zip(natives, given, strict=True):
+        own = kernel_uses(native, own_feeds)
+        kernels += [
+            asdict(use)
+            | {"number": len(uses) + use.number}
+            | {"schedule": native.variant["kernels"][use.number]["schedule"]}
+            for use in own
+        ]
+        uses += own
+    report = {
         "inputs": {spec.name: str(spec) for spec in model.inputs},
         "outputs": {spec.name: str(spec) for spec in model.outputs},
-        "target": model.variant["target"],
+        "target": natives[0].variant["target"] if natives else None,
         "threads": model.threads,
-        "weight_bytes": len(model.artifact.sections[model.variant["weights"]]),
+        "weight_bytes": sum(len(x.artifact.sections[x.variant["weights"]]) for x in natives),
         "placement": list(map(asdict, model.placement)),
-        "kernels": [
-            asdict(use) | {"schedule": model.variant["kernels"][use.number]["schedule"]}
-            for use in uses
-        ],
+        "kernels": kernels,
     }
+    if feeds is not None and natives:
+        _add_roofline(report, natives[0], uses)
+    return report
 
 
 def _add_roofline(report: dict[str, Any], model: NativeModel, uses: list[KernelUse]) -> None:
@@ -140,12 +163,14 @@ def _add_roofline(report: dict[str, Any], model: NativeModel, uses: list[KernelU
         )
 
 
-def _print_report(report: dict[str, Any], profiled: bool) -> None:
+def _print_report(report: dict[str, Any], placement: list[Region], profiled: bool) -> None:
     for role in ("input", "output"):
         for name, spec in report[f"{role}s"].items():
             print(printable(f"{role} {name}: {spec}"))
-    regions = ", ".join(f"{len(r['nodes'])} nodes {r['backend']}" for r in report["placement"])
-    print(f"{regions}, for {report['target']}; {report['weight_bytes'] / 1e6:.1f} MB of weights\n")
+    print_placement(placement)
+    if report["target"] is None:
+        return
+    print(f"Native code for {report['target']}; {report['weight_bytes'] / 1e6:.1f} MB of weights\n")
     kernels = sorted(report["kernels"], key=lambda kernel: -kernel["seconds"])
     timing = [">ms", ">GFLOP/s", ">GB/s", ">Of roofline"] if profiled else []
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kilnc.archives import read_arrays
 from kilnc.cli.output import progress_bar
 from kilnc.errors import KilnError
 from kilnc.runtime import Model, load
@@ -16,8 +17,8 @@ from kilnc.runtime.artifact import MODEL
 from kilnc.target import LEVELS
 
 if TYPE_CHECKING:
-    from kilnc.api.job import Job
     from kilnc.frontend import Source
+    from kilnc.job import Job
 
 ModelArgument = Annotated[
     str,
@@ -35,7 +36,12 @@ TargetOption = Annotated[
 ]
 PrecisionOption = Annotated[str, typer.Option(help="f32, or bf16 for the operands of products.")]
 ThreadsOption = Annotated[int | None, typer.Option(help="Default: all that this process may use.")]
-BackendsOption = Annotated[str | None, typer.Option(help="native.")]
+BackendsOption = Annotated[
+    str | None,
+    typer.Option(
+        help="native, onnxruntime, openvino, torch. Several are chosen among by measuring."
+    ),
+]
 InputsOption = Annotated[
     Path | None,
     typer.Option("--inputs", help="An .npz with an array for each input. Default: made up."),
@@ -77,6 +83,7 @@ class Request:
     threads: int | None = None
     backends: str | None = None
     records: Path | None = None
+    inputs: Path | None = None  # To measure backends on.
 
     @property
     def is_compiled(self) -> bool:
@@ -91,16 +98,14 @@ class Request:
         )
 
     def job(self) -> Job:
-        from kilnc.api.job import Job  # A .kiln file runs without the compiler.
+        from kilnc.job import Job  # A .kiln file runs without the compiler.
 
-        backends = split_list(self.backends) or None
         return Job.of(
             self.model,
             self.shapes,
             self.target,
             self.precision.lower(),
             self.threads,
-            backends,
             self.records,
         )
 
@@ -113,10 +118,12 @@ class Request:
                 )
             return load(self.model, self.threads), None
         from kilnc.api.compiling import compile_job
+        from kilnc.api.placing import Placing
 
-        job = self.job()
+        feeds = read_arrays(self.inputs) if self.inputs else None
+        job, placing = self.job(), Placing.of(split_list(self.backends) or None, feeds=feeds)
         with progress_bar() as progress:
-            return compile_job(job, progress), job.source.path
+            return compile_job(job, placing, progress), job.source.path
 
 
 def read_onnx(model: str) -> Source:

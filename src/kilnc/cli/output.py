@@ -13,6 +13,8 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from kilnc.runtime import Region
+
 
 def printable(text: object) -> str:
     """With control characters spelled out, so that a name cannot drive the terminal."""
@@ -58,3 +60,15 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None]]:
         yield lambda what, done, total: bar.update(
             task, description=what, completed=done, total=total, refresh=True
         )
+
+
+def print_placement(regions: Sequence[Region]) -> None:
+    for number, region in enumerate(regions):
+        nodes, time = region.nodes, f", {milliseconds(region.seconds)} ms" if region.seconds else ""
+        span = f"{len(nodes)} nodes, {nodes[0]} to {nodes[-1]}" if nodes[1:] else "".join(nodes)
+        print(
+            printable(
+                f"region {number} on {region.backend}{time}: {span}\n  {region.reason}".rstrip()
+            )
+        )
+    print()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal
 
@@ -55,7 +56,20 @@ class ReadSize:
     source: Address
 
 
-Instruction = Check | Reserve | Launch | ReadSize
+@dataclass(frozen=True)
+class Repeat:
+    """The instructions up to `EndRepeat` run `count` times. Loops do not nest."""
+
+    counter: Symbol
+    count: Dim
+
+
+@dataclass(frozen=True)
+class EndRepeat:
+    pass
+
+
+Instruction = Check | Reserve | Launch | ReadSize | Repeat | EndRepeat
 
 
 def emit_driver(program: Sequence[Instruction], sizes: Sequence[Symbol], target: Target) -> Module:
@@ -76,6 +90,8 @@ class _Driver:
         most = max((len(launch.buffers) + len(launch.sizes) for launch in launches), default=1)
         self.arguments = builder.variable("i64", count=most)
         self.evaluated: dict[Dim, Value] = {}
+        self.loop = ExitStack()
+        self.then = builder.variable("i64")  # When the last step ended.
 
     def field(self, word: abi.Call) -> Value:
         return self.builder.load(self.call.word(word), "ptr")
@@ -90,20 +106,29 @@ class _Driver:
         )
         for size, slot in self.slots.items():
             self.indices.bind(size, builder.load(slot))
+        builder.store(0, self.then)
         self.note_time(0)
         for number, instruction in enumerate(self.program, 1):
             if (failed := self.execute(instruction)) is not None:
                 with builder.when(failed):
                     builder.ret(builder.constant(number, "i32"))
             self.note_time(number)
+        with (
+            builder.when(~(clocks := self.field(abi.Call.CLOCKS)).equals(0)),
+            builder.loop(0, len(self.program)) as at,
+        ):
+            ended = builder.load(clocks.word(at)) + builder.load(clocks.word(at + 1))
+            builder.store(ended, clocks.word(at + 1))
         builder.ret(builder.constant(0, "i32"))
 
     def note_time(self, number: int) -> None:
+        """Durations are summed first, so that a step in a loop seems to have run all at once."""
         builder, clocks = self.builder, self.field(abi.Call.CLOCKS)
         with builder.when(~clocks.equals(0)):
-            builder.store(
-                builder.call(self.runtime(abi.Runtime.NOW), "i64", []), clocks.word(number)
-            )
+            now = builder.call(self.runtime(abi.Runtime.NOW), "i64", [])
+            spent = builder.load(clocks.word(number)) + now - builder.load(self.then)
+            builder.store(spent, clocks.word(number))
+            builder.store(now, self.then)
 
     def size(self, dim: Dim) -> Value:
         if dim not in self.evaluated:
@@ -133,6 +158,13 @@ class _Driver:
                 builder.store(value, self.slots[size])
                 self.indices.bind(size, value)
                 return builder.compare("uge", value, _LARGEST_DEFINED_SIZE)
+            case Repeat(counter, count):
+                self.indices.bind(
+                    counter, self.loop.enter_context(builder.loop(0, self.size(count)))
+                )
+            case EndRepeat():
+                self.loop.close()
+                self.evaluated.clear()  # The loop may not have run.
             case Launch(symbol, buffers, sizes, scratch, can_fault):
                 words = [*map(self.address, buffers), *(self.size(size.dim) for size in sizes)]
                 for number, word in enumerate(words):
@@ -141,3 +173,4 @@ class _Driver:
                     builder.store(self.address(scratch), self.call.word(abi.Call.SCRATCH))
                 builder.call(f"@{symbol}", "void", [self.call, self.arguments])
                 return builder.load(self.call.word(abi.Call.FAULT)) > 0 if can_fault else None
+        return None

@@ -33,7 +33,9 @@ def emit_kernel(function: Function, symbol: str, target: Target) -> tuple[Module
     needs = Needs(
         _place(function.body, Scope.SHARED, 0, offsets),
         _place(function.body, Scope.THREAD, 0, offsets),
-        any(te.checks_indices(store.value) for store in stores),
+        any(
+            te.checks_indices(x) for one in stores for x in (one.value, te.index_value(one.offset))
+        ),
     )
     kernel = _Kernel(new_module(target), function, offsets, needs)
     with kernel.module.function(symbol, "void", ["ptr", "ptr"], linkage="") as builder:

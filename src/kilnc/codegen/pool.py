@@ -43,6 +43,7 @@ class _Pool(IntEnum):
     ARGUMENTS = 34
     COUNT = 35
     GRAIN = 36
+    RESTING = 37
     THREADS = 48  # Where the threads' own words begin.
 
 
@@ -65,6 +66,7 @@ def emit_runtime(target: Target) -> Module:
         "start_workers": ("i64", ["i64"], _start_workers),
         "parallel_for": ("void", ["ptr", "ptr", "ptr", "i64"], _parallel_for),
         "forget_threads": ("void", [], _forget_threads),
+        "rest": ("void", [], _rest),
         "release": ("void", ["ptr"], _release),
         "reserve": ("ptr", ["ptr", "i64"], _reserve),
     }
@@ -72,7 +74,7 @@ def emit_runtime(target: Target) -> Module:
         with module.function(name, result, parameters) as builder:
             emit(builder, target)
     exported = [f"ptr @{entry.name.lower()}" for entry in abi.Runtime][1:]
-    table = ", ".join([f"ptr inttoptr (i64 {abi.VERSION} to ptr)", *exported])
+    table = ", ".join([f"ptr inttoptr (i64 {abi.TABLE_REVISION} to ptr)", *exported])
     module.definitions.append(f"@{abi.TABLE_SYMBOL} = global [{len(abi.Runtime)} x ptr] [{table}]")
     return module
 
@@ -156,11 +158,14 @@ def _worker(builder: Builder, target: Target) -> None:
     def has_work() -> Value:
         return _remaining(builder.load(_thread(builder, me, _Thread.RANGE), order="seq_cst")) > 0
 
+    def is_resting() -> Value:
+        return builder.load(_pool(builder, _Pool.RESTING), order="acquire") > 0
+
     with builder.forever():
         builder.store(0, woken)
         with (
             _spinning(builder, target, lambda: has_work() | (builder.load(woken) > 0)) as waited,
-            builder.when(waited > _SPIN_NANOSECONDS),
+            builder.when((waited > _SPIN_NANOSECONDS) | is_resting()),
         ):
             # Announce, then look again. The caller publishes, then looks: one sees the other.
             builder.call("@pthread_mutex_lock", "i32", [mutex])
@@ -205,6 +210,7 @@ def _parallel_for(builder: Builder, target: Target) -> None:
             _Pool.COUNT: count,
             _Pool.GRAIN: grain,
         }
+        builder.store(0, _pool(builder, _Pool.RESTING), "release")
         for field, value in job.items():
             builder.store(value, _pool(builder, field))
         builder.store(0, done, "release")
@@ -238,6 +244,10 @@ def _forget_threads(builder: Builder, target: Target) -> None:
             builder.store(0, _thread(builder, number, word))
     for field in (_Pool.STARTED, _Pool.OWNED):
         builder.store(0, _pool(builder, field))
+
+
+def _rest(builder: Builder, target: Target) -> None:
+    builder.store(1, _pool(builder, _Pool.RESTING), "release")
 
 
 def _release(builder: Builder, target: Target) -> None:

@@ -11,7 +11,7 @@ from kilnc.codegen import x86
 from kilnc.codegen.amx import MatrixUnit
 from kilnc.codegen.arithmetic import operate
 from kilnc.codegen.builder import Builder, Value
-from kilnc.codegen.conversions import cast, memory_type, register_type, word
+from kilnc.codegen.conversions import cast, from_memory, memory_type, register_type, to_memory, word
 from kilnc.codegen.indices import Indices
 from kilnc.codegen.memory import Lanes, Memory
 from kilnc.dims import Dim
@@ -184,7 +184,8 @@ class Emitter(ABC):
             case te.Intrinsic("word", parts):
                 return word([self.value(part) for part in parts], parts[0].dtype)
             case te.Intrinsic("reinterpret", (operand,), dtype):
-                return self.value(operand).to("bitcast", register_type(dtype))
+                bits = to_memory(self.value(operand), operand.dtype)
+                return from_memory(bits.to("bitcast", memory_type(dtype)), dtype)
             case te.Intrinsic(name, operands):
                 return x86.DOTS[name](*map(self.value, operands))
             case te.Apply("cast", (operand,), dtype):

@@ -33,7 +33,7 @@ from kilnc.errors import (
     ModelError,
     UnsupportedError,
 )
-from kilnc.frontend.importer import opset_of
+from kilnc.frontend.protos import opset_of
 from kilnc.kernels import Progress
 from kilnc.report.racing import race, relative_error
 from kilnc.runtime import NativeModel

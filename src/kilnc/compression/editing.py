@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from kilnc.compression.network import Network
 from kilnc.dtypes import Array
-from kilnc.frontend.importer import needed_nodes, required_inputs
+from kilnc.frontend.protos import needed_nodes, required_inputs
 
 
 class Editor:

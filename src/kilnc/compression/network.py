@@ -12,15 +12,15 @@ import onnx
 import xxhash
 
 from kilnc import dims, dtypes, frontend
-from kilnc.api.job import Job
 from kilnc.api.specialising import needs_values_message
 from kilnc.compression.strategies import EXIT, Operator
 from kilnc.dtypes import Array
 from kilnc.errors import UnsupportedError
-from kilnc.frontend.importer import needed_nodes
 from kilnc.frontend.inputs import Shapes
+from kilnc.frontend.protos import needed_nodes
 from kilnc.graph import Constant
 from kilnc.graph.constants import Evaluator
+from kilnc.job import Job
 from kilnc.kernels import compiling
 from kilnc.runtime import NativeModel
 from kilnc.target import find_target

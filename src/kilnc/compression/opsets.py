@@ -10,7 +10,7 @@ from onnx import helper, version_converter
 from kilnc import frontend
 from kilnc.compression.network import Network
 from kilnc.errors import UnsupportedError
-from kilnc.frontend.importer import opset_of
+from kilnc.frontend.protos import opset_of
 from kilnc.graph import Node
 
 LEAST_OPSET = 13

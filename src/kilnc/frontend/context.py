@@ -1,14 +1,21 @@
-"""What an operator's translation does when it needs the *value* of one of its inputs."""
+"""What an operator's translation may ask for: the *value* of an input, or that of a subgraph."""
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
+
+import onnx
 
 from kilnc import dims, dtypes, ops, te
 from kilnc.dims import Dim, Requirement, Symbol
 from kilnc.errors import ModelError, UnsupportedError
 from kilnc.frontend.source import Source
-from kilnc.graph import Input, Node, apply, constant, topological
+from kilnc.frontend.table import Value
+from kilnc.graph import Input, Node, Operation, apply, constant, topological
 from kilnc.graph.constants import Evaluator
 
 
@@ -23,7 +30,10 @@ class NeedsValues(Exception):
 class Context:
     source: Source
     evaluator: Evaluator
+    call: Callable[[onnx.GraphProto, Sequence[Any]], list[Any]]  # Translates a subgraph.
+    may_specialise: bool = True
     node_name: str = ""
+    serial: Iterator[int] = field(default_factory=itertools.count)  # For whatever must be unique.
     defined_sizes: dict[Symbol, Node] = field(default_factory=dict)
     requirements: list[tuple[str, Requirement]] = field(default_factory=list)
 
@@ -32,6 +42,31 @@ class Context:
             raise ModelError(requirement.message.format(*requirement.values))
         if not requirement.condition.always:
             self.requirements.append((self.node_name, requirement))
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If it fails, its sizes and requirements are taken back."""
+        sizes, requirements = len(self.defined_sizes), len(self.requirements)
+        try:
+            yield
+        except Exception:
+            del self.requirements[requirements:]
+            while len(self.defined_sizes) > sizes:
+                self.defined_sizes.popitem()
+            raise
+
+    def adopt(self, results: Sequence[Value | None]) -> None:
+        """Name the nodes that a translation made after their origin, and note what they require."""
+
+        def is_new(node: Node) -> bool:
+            return isinstance(node, Operation) and not node.origins
+
+        roots = (x for one in results if one for x in getattr(one, "nodes", [one]))
+        for node in list(topological(roots, lambda node: node.inputs if is_new(node) else ())):
+            if isinstance(node, Operation) and is_new(node):
+                for requirement in node.instance.requirements:
+                    self.require(requirement)
+                node.origins = (self.node_name,)
 
     def known_sizes(self, node: Node) -> list[Dim] | None:
         """The contents of an integer tensor, if they do not depend on data."""
@@ -49,7 +84,7 @@ class Context:
         self._specialise_if_fed(node)
         if not node.is_small:
             raise UnsupportedError("The number of axes would depend on data.")
-        values = _one_by_one(node)
+        values = one_by_one(node)
         # Each is taken by itself: a -1 beside a computed size is still a known -1.
         define = self._signed_size if signed else self.define_size
         return [(self.known_sizes(value) or [define(value)])[0] for value in values]
@@ -61,6 +96,20 @@ class Context:
             self._specialise_if_fed(node)
             raise UnsupportedError("Its axes or steps would depend on data or on sizes.")
         return [dims.typical(value) for value in known]
+
+    def known_numbers(self, node: Node) -> list[Any] | None:
+        """The contents of a tensor of any type, if they are the same in every call."""
+        if node.elements is None and node.is_constant:
+            return list(self.evaluator.value(node).ravel().tolist())
+        if node.elements is not None and all(isinstance(x, te.Const) for x in node.elements):
+            return [x.value for x in node.elements if isinstance(x, te.Const)]
+        self._specialise_if_fed(node)
+        return None
+
+    def numbers(self, node: Node, noun: str) -> list[Any]:
+        if (known := self.known_numbers(node)) is None:
+            raise UnsupportedError(f"Its {noun} would depend on data or on sizes.")
+        return known
 
     def define_size(self, value: Node) -> Dim:
         """A size that is what the one element of `value` turns out to be."""
@@ -84,13 +133,17 @@ class Context:
     def _specialise_if_fed(self, node: Node) -> None:
         """A few numbers fed for the purpose are worth a compile each; real data is not."""
         inputs = [part for part in topological([node]) if isinstance(part, Input)]
-        if inputs and all(part.is_small and part.rank <= 1 for part in inputs):
+        if (
+            self.may_specialise
+            and inputs
+            and all(part.is_small and part.rank <= 1 for part in inputs)
+        ):
             raise NeedsValues([part.name for part in inputs])
 
 
-def _one_by_one(node: Node) -> list[Node]:
+def one_by_one(node: Node) -> list[Node]:
     if node.is_a(ops.concat) and node.rank == 1:
-        return [value for piece in node.inputs for value in _one_by_one(piece)]
+        return [value for piece in node.inputs for value in one_by_one(piece)]
     count = dims.typical(dims.product(node.shape))
     flat = apply(ops.reshape, node, shape=(count,))
     return [apply(ops.slice_axis, flat, axis=0, start=at, length=1) for at in range(count)]

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx
 
 from kilnc.dtypes import Array
 from kilnc.errors import KilnError, ModelError, UnsupportedError
-from kilnc.frontend import operators
+from kilnc.frontend import functions, operators
 from kilnc.frontend.context import Context
 from kilnc.frontend.inputs import Shapes, make_inputs
+from kilnc.frontend.protos import (
+    Opsets,
+    attributes_of,
+    domain_of,
+    needed_nodes,
+    node_name,
+    operator_name,
+    opsets_of,
+    required_inputs,
+)
 from kilnc.frontend.source import Source
-from kilnc.frontend.table import TABLE, Entry, find_entry
-from kilnc.graph import Graph, Node, Operation, constant, topological
+from kilnc.frontend.table import TABLE, Entry, Value, find_entry
+from kilnc.graph import Graph, Node, constant
 from kilnc.graph.constants import Evaluator
 
 _OLDEST_OPSET = 7  # Before it, broadcasting had other rules.
@@ -26,27 +36,6 @@ class Imported:
     graph: Graph
     nodes: list[str]
     tensors: Mapping[str, Node]  # By their names in the model.
-
-
-def node_name(node: onnx.NodeProto) -> str:
-    return node.name or next(iter(node.output), "")
-
-
-def optional_inputs(proto: onnx.ModelProto) -> list[str]:
-    """Inputs with a default value. Before IR version 4, every weight was listed as an input."""
-    stored = {tensor.name for tensor in proto.graph.initializer}
-    return [
-        info.name for info in proto.graph.input if info.name in stored and proto.ir_version >= 4
-    ]
-
-
-def required_inputs(proto: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    stored = {tensor.name for tensor in proto.graph.initializer}
-    return [info for info in proto.graph.input if info.name not in stored]
-
-
-def opset_of(proto: onnx.ModelProto) -> int:
-    return max((o.version for o in proto.opset_import if o.domain in ("", "ai.onnx")), default=0)
 
 
 def is_quantized(proto: onnx.ModelProto) -> bool:
@@ -63,65 +52,34 @@ def import_model(
     evaluator: Evaluator,
     values: Mapping[str, Array] | None = None,
     overridden: frozenset[str] = frozenset(),
+    may_specialise: bool = True,
 ) -> Imported:
     """Inputs named in `values` become constants; optional ones named in `overridden` do not."""
     proto, values = source.proto, values or {}
-    nodes = needed_nodes(proto.graph)
-    entries = _find_entries(proto, nodes)
+    importer, nodes = Importer(source, evaluator, may_specialise), needed_nodes(proto.graph)
+    _check_operators(nodes, importer.scope.opsets)
     infos = [
         *required_inputs(proto),
         *(info for info in proto.graph.input if info.name in overridden),
     ]
     inputs = [node for node in make_inputs(infos, shapes) if node.name not in values]
-    stored = {tensor.name: tensor for tensor in proto.graph.initializer}
-    known: dict[str, Node] = {name: constant(array.copy()) for name, array in values.items()}
+    known, context = importer.scope.known, importer.context
+    known |= {name: constant(array.copy()) for name, array in values.items()}
     known |= {node.name: node for node in inputs}
-
-    def value(name: str) -> Node:
-        if name not in known and name in stored:
-            known[name] = source.constant(stored[name])
-        if name not in known:
-            raise ModelError(f"{name!r} is used, but no input, weight or node provides it.")
-        return known[name]
-
-    context = Context(source, evaluator)
-    for node, entry in zip(nodes, entries, strict=True):
-        arguments = [value(name) if name else None for name in node.input]
-        results = _translate(node, entry, arguments, context)
-        known |= {name: result for name, result in zip(node.output, results, strict=False) if name}
-    outputs = {info.name: value(info.name) for info in proto.graph.output}
+    for node in nodes:
+        importer.add(node)
+    outputs = {info.name: importer.tensor(info.name) for info in proto.graph.output}
     graph = Graph(tuple(inputs), outputs, context.defined_sizes, tuple(context.requirements))
-    return Imported(graph, list(map(node_name, proto.graph.node)), known)
+    tensors = {name: value for name, value in known.items() if isinstance(value, Node)}
+    return Imported(graph, list(map(node_name, proto.graph.node)), tensors)
 
 
-def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """Those that the outputs depend on, in an order in which they can run."""
-    nodes = list(graph.node)
-    producers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
-
-    def sources(names: Any) -> Iterator[int]:
-        return (producers[name] for name in names if name in producers)
-
-    roots = sources(info.name for info in graph.output)
-    return [nodes[at] for at in topological(roots, lambda at: sources(nodes[at].input))]
-
-
-def _find_entries(proto: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> list[Entry]:
-    version = opset_of(proto)
-    if 0 < version < _OLDEST_OPSET:
-        raise UnsupportedError(
-            f"The model uses operator set {version}, and kilnc reads {_OLDEST_OPSET} and later. "
-            "Convert it with onnx.version_converter."
-        )
-    entries: list[Entry] = []
+def _check_operators(nodes: list[onnx.NodeProto], opsets: Opsets) -> None:
+    """Beforehand, so that one message can list them all."""
     missing: dict[str, list[str]] = {}
     for node in nodes:
-        standard = node.domain in ("", "ai.onnx")
-        if standard and (entry := find_entry(node.op_type, version)):
-            entries.append(entry)
-        else:
-            name = node.op_type if standard else f"{node.domain}.{node.op_type}"
-            missing.setdefault(name, []).append(node_name(node))
+        if not (_entry(node, opsets) or functions.has_body(node, opsets)):
+            missing.setdefault(operator_name(node), []).append(node_name(node))
     if missing:
         lines = (
             f"\n  {name}: node {users[0]!r}" + (f" and {len(users) - 1} more" if users[1:] else "")
@@ -130,52 +88,109 @@ def _find_entries(proto: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> list[E
         raise UnsupportedError(
             "The model uses operators that kilnc cannot compile:" + "".join(lines)
         )
-    return entries
 
 
-def _attribute(attribute: onnx.AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    return tuple(value) if isinstance(value, list) else value
+def _entry(node: onnx.NodeProto, opsets: Opsets) -> Entry | None:
+    return None if domain_of(node) else find_entry(node.op_type, opsets.get("", 0))
 
 
-def _translate(
-    node: onnx.NodeProto, entry: Entry, arguments: list[Node | None], context: Context
-) -> list[Node]:
-    context.node_name = name = node_name(node)
-    where = f"Node {name!r} ({node.op_type})"
-    wanted = max((at + 1 for at, output in enumerate(node.output) if output), default=0)
-    extras = {"context": context, "outputs": len(node.output)}
-    sizes_before = len(context.defined_sizes)
-    try:
-        attributes = {attribute.name: _attribute(attribute) for attribute in node.attribute}
+@dataclass
+class _Scope:
+    """The names of a graph, or of a function's body."""
+
+    opsets: Opsets
+    stored: Mapping[str, onnx.TensorProto]
+    outer: _Scope | None = None
+    known: dict[str, Value] = field(default_factory=dict)
+
+
+class Importer:
+    """Translates one node at a time. One that is refused leaves no trace."""
+
+    def __init__(self, source: Source, evaluator: Evaluator, may_specialise: bool = True) -> None:
+        self.context = Context(source, evaluator, self._call, may_specialise)
+        self.scope = self._top = _Scope(opsets_of(source.proto), _stored(source.proto.graph))
+
+    def value(self, name: str) -> Value:
+        scope: _Scope | None = self.scope
+        while scope:
+            if name not in scope.known and name in scope.stored:
+                scope.known[name] = self.context.source.constant(scope.stored[name])
+            if name in scope.known:
+                return scope.known[name]
+            scope = scope.outer
+        raise ModelError(f"{name!r} is used, but no input, weight or node provides it.")
+
+    def tensor(self, name: str) -> Node:
+        if not isinstance(value := self.value(name), Node):
+            raise UnsupportedError(f"Output {name!r} is not a tensor.")
+        return value
+
+    def add(self, node: onnx.NodeProto) -> None:
+        """What a subgraph or a function's body makes is named after the model's own node."""
+        context, arguments = self.context, list[Value | None]()
+        if self.scope is self._top:
+            context.node_name = node_name(node)
+        where = f"Node {node_name(node)!r} ({operator_name(node)})"
+        sizes_before = len(context.defined_sizes)
+        try:
+            with context.attempt():
+                arguments = [self.value(name) if name else None for name in node.input]
+                results = self._translate(node, arguments)
+                context.adopt([*results, *list(context.defined_sizes.values())[sizes_before:]])
+        except UnsupportedError as error:
+            raise UnsupportedError(f"{where}: {error}") from None
+        except KilnError as error:
+            raise ModelError(f"{where}: {error}") from None
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            types = ", ".join(map(_type_text, arguments))
+            raise ModelError(
+                f"{where} is not valid for its attributes and inputs, {types}."
+            ) from error
+        self.scope.known |= {x: own for x, own in zip(node.output, results, strict=False) if x}
+
+    def _translate(self, node: onnx.NodeProto, arguments: list[Value | None]) -> list[Any]:
+        opsets = self.scope.opsets
+        if not domain_of(node) and 0 < opsets.get("", 0) < _OLDEST_OPSET:
+            raise UnsupportedError(
+                f"The model uses operator set {opsets['']}, and kilnc reads {_OLDEST_OPSET} and "
+                "later. Convert it with onnx.version_converter."
+            )
+        if (entry := _entry(node, opsets)) is None:
+            body, own_opsets = functions.body_of(node, opsets, arguments)
+            return self._inline(body, arguments, _Scope(own_opsets, {}))
+        extras = {"context": self.context, "outputs": len(node.output)}
+        attributes = attributes_of(node)
         if unknown := sorted(set(attributes) - (entry.keywords - set(extras))):
             raise UnsupportedError(f"The attribute {unknown[0]!r} is not supported.")
         attributes |= {key: value for key, value in extras.items() if key in entry.keywords}
         translated = entry.translate(*arguments, **attributes)
-        results = [translated] if isinstance(translated, Node) else list(translated)
-        if len(results) < wanted:
-            raise UnsupportedError(f"Its output {node.output[wanted - 1]!r} is not supported.")
-        _adopt([*results, *list(context.defined_sizes.values())[sizes_before:]], context)
-    except UnsupportedError as error:
-        raise UnsupportedError(f"{where}: {error}") from None
-    except KilnError as error:
-        raise ModelError(f"{where}: {error}") from None
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        types = ", ".join(f"{x.dtype}{list(x.shape)}" if x else "nothing" for x in arguments)
-        raise ModelError(f"{where} is not valid for its attributes and inputs, {types}.") from error
-    return results
+        results = list(translated) if isinstance(translated, Sequence) else [translated]
+        if unmade := [name for name in node.output[len(results) :] if name]:
+            raise UnsupportedError(f"Its output {unmade[-1]!r} is not supported.")
+        return results
+
+    def _call(self, graph: onnx.GraphProto, arguments: Sequence[Any]) -> list[Any]:
+        return self._inline(graph, arguments, _Scope(self.scope.opsets, _stored(graph), self.scope))
+
+    def _inline(self, graph: onnx.GraphProto, arguments: Sequence[Any], scope: _Scope) -> list[Any]:
+        scope.known |= {x.name: own for x, own in zip(graph.input, arguments, strict=False) if own}
+        outer, self.scope = self.scope, scope
+        try:
+            for node in needed_nodes(graph):
+                self.add(node)
+            return [self.value(info.name) if info.name else None for info in graph.output]
+        finally:
+            self.scope = outer
 
 
-def _adopt(results: list[Node], context: Context) -> None:
-    """Name the nodes that a translation made after their origin, and note what they require."""
+def _stored(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
+    if graph.sparse_initializer:
+        raise UnsupportedError("Sparse weights are not supported.")
+    return {tensor.name: tensor for tensor in graph.initializer}
 
-    def is_new(node: Node) -> bool:
-        return isinstance(node, Operation) and not node.origins
 
-    for node in list(topological(results, lambda node: node.inputs if is_new(node) else ())):
-        if isinstance(node, Operation) and is_new(node):
-            node.origins = (context.node_name,)
-            for requirement in node.instance.requirements:
-                context.require(requirement)
+def _type_text(value: Value | None) -> str:
+    if isinstance(value, Node):
+        return f"{value.dtype}{list(value.shape)}"
+    return "a sequence" if value else "nothing"

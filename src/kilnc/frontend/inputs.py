@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 import onnx
 
 from kilnc import dims, te
-from kilnc.dims import Dim
+from kilnc.dims import Dim, Shape
 from kilnc.errors import InputError, UnsupportedError
 from kilnc.frontend.source import element_type
 from kilnc.graph import Input
@@ -32,32 +32,39 @@ def declared_shape(info: onnx.ValueInfoProto) -> list[int | str] | None:
     ]
 
 
-def make_inputs(infos: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> list[Input]:
+def input_shapes(infos: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> dict[str, Shape | None]:
+    """None where not even the rank is known."""
     declared = {info.name: declared_shape(info) for info in infos}
-    sizes: dict[str, Dim] = dict(_fixed_sizes(declared, shapes))
-    inputs = []
-    for info in infos:
-        if not info.type.HasField("tensor_type"):
-            raise UnsupportedError(f"Input {info.name!r} is not a tensor.")
-        shape = declared[info.name]
-        if shape is None:
-            raise InputError(
-                f"Input {info.name!r} has no declared shape. Give it one with `shapes`."
-            )
+    sizes: dict[int | str, Dim] = {**_fixed_sizes(declared, shapes)}  # type: ignore[dict-item]
+    for shape in filter(None, declared.values()):
         for axis, name in enumerate(shape):
-            if isinstance(name, str) and name not in sizes:
+            if isinstance(name, int):
+                sizes[name] = name
+            elif name not in sizes:
                 taken = (symbol.name for symbol in dims.symbols(sizes.values()))
                 sizes[name] = dims.size(
                     te.unused_name(re.sub(r"\W", "_", name), taken),
                     dims.typical_size(axis, len(shape)),
                 )
+    return {
+        name: None if shape is None else tuple(sizes[size] for size in shape)
+        for name, shape in declared.items()
+    }
+
+
+def make_inputs(infos: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> list[Input]:
+    inputs, known = [], input_shapes(infos, shapes)
+    for info in infos:
+        if not info.type.HasField("tensor_type"):
+            raise UnsupportedError(f"Input {info.name!r} is not a tensor.")
+        if (shape := known[info.name]) is None:
+            raise InputError(
+                f"Input {info.name!r} has no declared shape. Give it one with `shapes`."
+            )
         try:
-            dtype = element_type(info.type.tensor_type.elem_type)
+            inputs.append(Input(info.name, shape, element_type(info.type.tensor_type.elem_type)))
         except UnsupportedError as error:
             raise UnsupportedError(f"Input {info.name!r}: {error}") from None
-        inputs.append(
-            Input(info.name, tuple(sizes[s] if isinstance(s, str) else s for s in shape), dtype)
-        )
     return inputs
 
 

@@ -62,6 +62,21 @@ class Source:
             dtype,
         )
 
+    def inline(self, tensor: onnx.TensorProto) -> onnx.TensorProto:
+        """With its contents in it, of whichever type they are."""
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            return tensor
+        given = next((x.value for x in tensor.external_data if x.key == "length"), "")
+        each = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+        length = int(given) if given.isdecimal() else math.prod(tensor.dims) * each
+        path, offset = self._locate(tensor, length)
+        with path.open("rb") as file:
+            file.seek(offset)
+            contents = file.read(length)
+        return onnx.TensorProto(
+            name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=contents
+        )
+
     def _locate(self, tensor: onnx.TensorProto, length: int) -> tuple[Path, int]:
         fields = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = fields.get("location", ""), fields.get("offset", "0")

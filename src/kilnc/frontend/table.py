@@ -10,12 +10,24 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
+
+import onnx
+from onnx import helper
 
 from kilnc.errors import ModelError
 from kilnc.graph import Node
 
-Translate = Callable[..., Node | Sequence[Node]]
+
+@dataclass(frozen=True)
+class Tensors:
+    """One of ONNX's sequences. Its length is known when compiling."""
+
+    nodes: tuple[Node, ...]
+
+
+Value: TypeAlias = Node | Tensors
+Translate = Callable[..., Value | Sequence[Value]]
 Function = TypeVar("Function", bound=Translate)
 
 
@@ -30,7 +42,7 @@ TABLE: dict[str, list[Entry]] = {}
 
 
 def operator(
-    name: str, since: int = 1, attributes_of: Translate | None = None
+    name: str, since: int = 1, attributes_of: Callable[..., object] | None = None
 ) -> Callable[[Function], Function]:
     """The function serves from operator set `since` until another entry takes over.
 
@@ -50,6 +62,17 @@ def operator(
 
 def find_entry(name: str, version: int) -> Entry | None:
     return next((entry for entry in TABLE.get(name, ()) if entry.since <= version), None)
+
+
+def type_of(value: Value | None) -> onnx.TypeProto:
+    if isinstance(value, Node):
+        shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+        code = helper.np_dtype_to_tensor_dtype(value.dtype.numpy)
+        return helper.make_tensor_type_proto(code, shape)
+    if value is None or not value.nodes:
+        return onnx.TypeProto()
+    code = helper.np_dtype_to_tensor_dtype(value.nodes[0].dtype.numpy)
+    return helper.make_sequence_type_proto(helper.make_tensor_type_proto(code, None))
 
 
 def axis_of(axis: int, rank: int) -> int:

@@ -1,8 +1,6 @@
-"""Rewrite rules that move constant factors to where they cost nothing."""
+"""Rewrite rules that move constant factors to where they cost nothing, and merge moves."""
 
 from __future__ import annotations
-
-import math
 
 from kilnc import dims, ops
 from kilnc.graph.folding import apply
@@ -119,34 +117,6 @@ def merge_transposes(node: Operation, graph: Graph) -> Node | None:
     return None
 
 
-def _factors(node: Node, graph: Graph, root: bool = True) -> tuple[list[Node], float]:
-    """A product as its operands that are not numbers, and the product of those that are."""
-    if node.scalar is not None:
-        return [], node.scalar
-    if root or graph.is_private(node):
-        if parts := scalar_factor(node):
-            operands, scale = _factors(parts[0], graph, False)
-            return operands, scale * parts[1]
-        if node.is_a(ops.multiply):
-            (left, a), (right, b) = (_factors(source, graph, False) for source in node.inputs)
-            return left + right, a * b
-    return [node], 1.0
-
-
-def recognize_gelu(node: Operation, graph: Graph) -> Node | None:
-    """x * (erf(x / sqrt(2)) + 1) * 0.5, in any order  ->  gelu(x)"""
-    if not node.is_a(ops.multiply) or not node.dtype.is_float:
-        return None
-    operands, scale = _factors(node, graph)
-    for x, step in (operands, operands[::-1]) if len(operands) == 2 and scale == 0.5 else ():
-        curve, one = constant_operand(step, ops.add) or (step, step)
-        if one.scalar == 1 and curve.is_a(ops.erf) and x.shape == node.shape:
-            source, factor = scalar_factor(curve.inputs[0]) or (None, 0.0)
-            if source is x and math.isclose(factor, math.sqrt(0.5), rel_tol=2e-7):
-                return apply(ops.gelu, x)
-    return None
-
-
 RULES: list[Rule] = [
     merge_reshapes,
     merge_transposes,
@@ -154,5 +124,4 @@ RULES: list[Rule] = [
     merge_biases,
     scale_after_product,
     multiply_instead_of_dividing,
-    recognize_gelu,
 ]

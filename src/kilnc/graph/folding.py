@@ -91,7 +91,20 @@ def _evaluate(node: Operation) -> list[te.Expr]:
         start: te.Expr = body.combiner.identity
         return reduce(body.combiner, terms, start)
 
-    return [element(node.instance.output, at) for at in _places(node.shape)]
+    output = node.instance.output
+    if not isinstance(put := output.body, te.Put):
+        return [element(output, at) for at in _places(node.shape)]
+    contents = list(node.inputs[0].elements or ())
+    offset = te.index_value(dims.flatten(put.place.indices, node.shape))
+    for at in _places(tuple(axis.extent for axis in output.axes)):
+        point: dict[dims.Atom, dims.Dim] = dict(zip(output.axes, at, strict=True))
+        place, value = (
+            te.replace_loads(te.substitute(x, point), element) for x in (offset, put.value)
+        )
+        if not isinstance(place, te.Const) or any(x is put.place for x in put.value.loads):
+            raise _Unknown
+        contents[int(place.value)] = value
+    return contents
 
 
 def _places(shape: Shape) -> list[Shape]:

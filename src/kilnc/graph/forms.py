@@ -22,6 +22,7 @@ class Form(Enum):
     CONTRACTION = auto()
     REDUCTION = auto()
     STAGES = auto()  # Reductions whose results later stages use: softmax, say.
+    UPDATE = auto()  # Changes some elements of its first input, in place.
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +57,8 @@ class Instance:
 
     @cached_property
     def form(self) -> Form:
+        if isinstance(self.output.body, te.Put):
+            return Form.UPDATE
         reductions = [stage for stage in self.stages if isinstance(stage.body, te.Reduce)]
         if not reductions and len(self.stages) > 1:
             return Form.TRANSFORM
@@ -78,7 +81,7 @@ class Instance:
     def axis_maps(self) -> list[AxisMap]:
         """For each input: the axes at which a part of the output needs just the same part of it."""
         maps: dict[te.Source, AxisMap] = {self.output: tuple(range(self.output.rank))}
-        for stage in reversed(self.stages):
+        for stage in reversed(self.stages if self.form is not Form.UPDATE else []):
             assert stage.body is not None
             follows = dict(zip((axis.dim for axis in stage.axes), maps[stage], strict=True))
             for load in stage.body.loads:

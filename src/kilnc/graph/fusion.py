@@ -60,6 +60,7 @@ def fuse(graph: Graph, placement: Placement, constants: bool = False) -> list[Gr
         own = list(reaches[node].values())
         if node.form is not Form.VIEW or node in pinned:
             free = len(own) == 1 and node not in pinned and not node.is_a(ops.copy)
+            free = free and node.form is not Form.UPDATE
             if not (free and _absorb(node, own[0], placement)):
                 groups.append(Group(node))
                 own = [_Reach(groups[-1], tuple(range(node.rank)))]
@@ -90,7 +91,7 @@ def _through(node: Operation, number: int, reach: _Reach, assembled: bool) -> _R
     pointwise = node.operator in ops.ELEMENTWISE or node.is_a(ops.copy)
     elementwise = pointwise and source.shape == node.shape
     rereads = node.form is Form.REDUCTION and not instance.reads_once[number]
-    sealed = reach.sealed or assembled or rereads or node.form is Form.TRANSFORM
+    sealed = reach.sealed or assembled or rereads or node.form in (Form.TRANSFORM, Form.UPDATE)
     if node.form is Form.CONTRACTION:
         sealed = not (group.attends and number == 0 and _follows_stages(node))
     once = reach.once and instance.reads_once[number]
@@ -111,7 +112,7 @@ def _follows_stages(product: Operation) -> bool:
 
 def _begin(node: Operation, reach: _Reach, placement: Placement) -> None:
     """A root that fits no form still gets its kernel; it only takes in nothing more of weight."""
-    if node.form not in (Form.MAP, Form.VIEW) and not _absorb(node, reach, placement):
+    if node.form not in (Form.MAP, Form.VIEW, Form.UPDATE) and not _absorb(node, reach, placement):
         reach.group.anchored = True
 
 

@@ -72,6 +72,8 @@ class _Placer:
 
     def place(self, old: Operation) -> Operation:
         placement, inputs = self.placement, [self.new[source] for source in old.inputs]
+        if old.form is Form.UPDATE:
+            return self.place_update(old, inputs)
         if _wants_channels_last(old):
             image, wanted = inputs[0], _channels_last(inputs[0].rank)
             if not self.lies_in(image, wanted):
@@ -89,6 +91,18 @@ class _Placer:
         for piece, start in zip(inputs, starts, strict=False):
             placement.assembled.add(node)
             placement.windows[piece] = node, start
+        return node
+
+    def place_update(self, old: Operation, inputs: list[Node]) -> Operation:
+        """What it changes is written into its own buffer, as a copy if anyone else could notice."""
+        base, order = inputs[0], tuple(range(old.rank))
+        is_free = self.graph.is_private(old.inputs[0]) and base not in inputs[1:]
+        is_free = is_free and _is_computed(base) and self.lies_in(base, order)
+        if not (is_free or base.is_a(ops.history)):
+            base = self.copy(base, order, old)
+        node = old.with_inputs([base, *inputs[1:]])
+        self.placement.orders[base] = order
+        self.placement.windows[base] = node, (0,) * node.rank
         return node
 
     def lies_in(self, node: Node, order: Order) -> bool:
@@ -162,7 +176,7 @@ def _wants_channels_last(node: Operation) -> bool:
 
 def _order(node: Operation, inputs: list[Node], graph: Graph, placement: Placement) -> Order:
     plain, readers = tuple(range(node.rank)), graph.readers[node]
-    if node in graph.results:
+    if node in graph.results or node.is_a(ops.history):
         return plain
     if node.form is Form.VIEW:
         return _view_order(node, placement.order(inputs[0])) if inputs else plain
@@ -182,6 +196,8 @@ def _order(node: Operation, inputs: list[Node], graph: Graph, placement: Placeme
 
 def _view_order(view: Operation, source_order: Order) -> Order:
     """The order in which a view's axes walk the memory under it."""
+    if view.is_a(ops.repeat, ops.weave_phases):
+        return source_order
     output, (source, *_) = view.instance.output, view.instance.inputs
     assert output.body is not None
     plain = tuple(range(view.rank))

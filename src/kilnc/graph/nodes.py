@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
@@ -80,7 +81,11 @@ class Operation(Node):
             operator, tuple((node.shape, node.dtype) for node in inputs), attributes
         )
         self.shape, self.dtype = self.instance.output.shape, self.instance.output.dtype
-        self.is_constant = all(node.is_constant for node in inputs) and not self.instance.symbols
+        self.is_constant = (
+            all(node.is_constant for node in inputs)
+            and not self.instance.symbols
+            and not (self.form is Form.UPDATE or operator is ops.history)  # They live in the arena.
+        )
         self.origins: tuple[str, ...] = ()  # The model's nodes that this stands for.
 
     def __getitem__(self, attribute: str) -> Any:
@@ -88,7 +93,7 @@ class Operation(Node):
 
     @property
     def form(self) -> Form:
-        return Form.MAP if self.operator is ops.copy else self.instance.form
+        return Form.MAP if self.operator in (ops.copy, ops.history) else self.instance.form
 
     @property
     def moves(self) -> bool:
@@ -123,14 +128,44 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """All that the outputs need, each after its inputs and the sizes that it mentions."""
+        """All that the outputs need, each after its inputs and sizes, and a loop's together."""
+        if not self.loop_of:
+            return self._reachable
+        members: dict[Hashable, list[Node]] = defaultdict(list)
+        for node in self._reachable:
+            members[self.loop_of.get(node, node)].append(node)
 
-        def needs(node: Node) -> list[Node]:
-            symbols = node.instance.symbols if isinstance(node, Operation) else []
-            sizes = [self.defined_sizes[size] for size in symbols if size in self.defined_sizes]
-            return [*sizes, *node.inputs]
+        def needs(unit: Hashable) -> Iterator[Hashable]:
+            return (self.loop_of.get(x, x) for node in members[unit] for x in self._needs(node))
 
-        return list(topological([*self.defined_sizes.values(), *self.outputs.values()], needs))
+        return [node for unit in topological(list(members), needs) for node in members[unit]]
+
+    def _needs(self, node: Node) -> list[Node]:
+        if not isinstance(node, Operation):
+            return []
+        counts = [node["loop"].count] if node.is_a(ops.advance) else []
+        symbols = node.instance.symbols + dims.symbols(counts)
+        sizes = [self.defined_sizes[size] for size in symbols if size in self.defined_sizes]
+        return [*sizes, *node.inputs]
+
+    @cached_property
+    def _reachable(self) -> list[Node]:
+        return list(
+            topological([*self.defined_sizes.values(), *self.outputs.values()], self._needs)
+        )
+
+    @cached_property
+    def loop_of(self) -> dict[Node, ops.Loop]:
+        """The nodes that run once in each step of a loop: from its counter, up to an `advance`."""
+        operations = [node for node in self._reachable if isinstance(node, Operation)]
+        loops = {x["loop"].counter: x["loop"] for x in operations if x.is_a(ops.advance)}
+        found: dict[Node, ops.Loop] = {}
+        for node in operations if loops else ():
+            own = [loops[size] for size in node.instance.symbols if size in loops]
+            own += [found[x] for x in node.inputs if x in found and not x.is_a(ops.advance)]
+            if own:
+                found[node] = own[0]
+        return found
 
     @cached_property
     def readers(self) -> dict[Node, list[Operation]]:

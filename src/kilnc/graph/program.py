@@ -9,9 +9,20 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import groupby
 
-from kilnc import dims
-from kilnc.codegen.driver import THREADS, Address, Check, Instruction, Launch, ReadSize, Reserve
+from kilnc import dims, ops
+from kilnc.codegen.driver import (
+    THREADS,
+    Address,
+    Check,
+    EndRepeat,
+    Instruction,
+    Launch,
+    ReadSize,
+    Repeat,
+    Reserve,
+)
 from kilnc.dims import Dim, Shape, Symbol
 from kilnc.graph.calls import Call
 from kilnc.graph.layouts import Placement
@@ -19,7 +30,7 @@ from kilnc.graph.memory import Lifetime, plan_block
 from kilnc.graph.nodes import Graph, Input, Node, Operation
 from kilnc.kernels import Kernel
 from kilnc.layout import Layout
-from kilnc.runtime.manifest import CheckStep, LaunchStep, LookupEntry
+from kilnc.runtime.manifest import CALL_NUMBER, ENTROPY, CheckStep, LaunchStep, LookupEntry
 
 _SCRATCH = "scratch"
 
@@ -71,6 +82,8 @@ class _Sequencer:
     def run(self) -> Program:
         graph, program = self.graph, self.program
         program.sizes = dims.symbols(extent for node in graph.inputs for extent in node.shape)
+        used = dims.symbols(size.dim for x in self.calls for size in x.kernel.definition.sizes)
+        program.sizes += [size for size in used if size.name in (CALL_NUMBER, ENTROPY)]
         program.output_blocks = [None] * len(graph.outputs)
         for number, node in enumerate((*graph.inputs, *graph.outputs.values())):
             if self.is_known(node.shape):
@@ -84,27 +97,37 @@ class _Sequencer:
             self.begin_segment(
                 [life for life in lifetimes if start <= life.first < end], start, end
             )
-            for call in self.calls[start:end]:
-                self.launch(call)
-                if (size := defines.get(call.result)) is not None:
-                    message = _named(
-                        call.result.origins[:1], "A size comes out as {}: negative, or too large."
-                    )
-                    program.add_check(
-                        ReadSize(size, self.addresses[call.result]), message, (size.dim,)
-                    )
-                    program.sizes.append(size)
+            for loop, calls in groupby(self.calls[start:end], self.loop_of):
+                if loop:
+                    program.add_check(Repeat(loop.counter, loop.count), "")
+                for call in calls:
+                    self.launch(call, loop.count if loop else 1)
+                if loop:
+                    program.add_check(EndRepeat(), "")
+            if end in ends:
+                self.read_size(defines[result := self.calls[end - 1].result], result)
         return program
+
+    def loop_of(self, call: Call) -> ops.Loop | None:
+        return self.graph.loop_of.get(call.result)
+
+    def read_size(self, size: Symbol, node: Operation) -> None:
+        message = _named(node.origins[:1], "A size comes out as {}: negative, or too large.")
+        self.program.add_check(ReadSize(size, self.addresses[node]), message, (size.dim,))
+        self.program.sizes.append(size)
 
     def is_known(self, sizes: Shape) -> bool:
         return set(dims.symbols(sizes)) <= set(self.program.sizes)
 
     def lifetimes(self) -> list[Lifetime]:
         spans: dict[Node, tuple[int, int]] = {}
-        for number, call in enumerate(self.calls):
+        loops = list(map(self.loop_of, self.calls))
+        ends = {loop: number for number, loop in enumerate(loops) if loop}
+        for number, (call, loop) in enumerate(zip(self.calls, loops, strict=True)):
             for node in map(self.placement.owner, call.arguments):
                 if not node.is_constant and node not in self.graph.outputs.values():
-                    spans[node] = spans.get(node, (number,))[0], number
+                    # What a loop reads, its next step reads again.
+                    spans[node] = spans.get(node, (number,))[0], ends[loop] if loop else number
         return [
             Lifetime(node, self.placement.layout(node).bytes(node.dtype), *span)
             for node, span in spans.items()
@@ -136,7 +159,7 @@ class _Sequencer:
             block = program.reserve(size)
             self.addresses |= {key: Address("block", block, at) for key, at in offsets.items()}
 
-    def launch(self, call: Call) -> None:
+    def launch(self, call: Call, times: Dim) -> None:
         kernel, needs = call.kernel, call.kernel.needs
         self.program.kernels.setdefault(kernel.symbol, kernel)
         buffers = tuple(
@@ -158,10 +181,10 @@ class _Sequencer:
                 ),
                 "shape": list(map(dims.encode, call.result.shape)),
                 "operations": dims.encode(
-                    2 * dims.total(node.instance.multiply_adds for node in call.operations)
+                    2 * times * dims.total(node.instance.multiply_adds for node in call.operations)
                 ),
                 "bytes": dims.encode(
-                    dims.total(dims.product(x.shape) * x.dtype.bytes for x in tensors)
+                    times * dims.total(dims.product(x.shape) * x.dtype.bytes for x in tensors)
                 ),
                 "lookups": [entry for node in call.operations for entry in self.lookups(node)],
             }

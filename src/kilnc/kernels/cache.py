@@ -1,4 +1,4 @@
-"""Object code on disk, by what it was compiled from. The cache may be deleted at any time."""
+"""Object code and measured costs on disk, by what they came from. Any of it may be deleted."""
 
 from __future__ import annotations
 
@@ -39,18 +39,18 @@ def key_of(*parts: object) -> str:
     ).hexdigest()
 
 
-def _path(key: str) -> Path:
-    return cache_folder() / "kernels" / key[:2] / key[2:]
+def _path(key: str, shelf: str) -> Path:
+    return cache_folder() / shelf / key[:2] / key[2:]
 
 
 def _digest(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).digest()
 
 
-def fetch(key: str) -> tuple[Any, bytes] | None:
+def fetch(key: str, shelf: str = "kernels") -> tuple[Any, bytes] | None:
     """What was stored under `key`. A damaged entry counts as a missing one."""
     try:
-        stored = _path(key).read_bytes()
+        stored = _path(key, shelf).read_bytes()
     except OSError:
         return None
     content = stored[_DIGEST_BYTES:]
@@ -60,10 +60,10 @@ def fetch(key: str) -> tuple[Any, bytes] | None:
     return json.loads(facts), code
 
 
-def store(key: str, facts: Any, code: bytes) -> None:
+def store(key: str, facts: Any, code: bytes, shelf: str = "kernels") -> None:
     """A cache that cannot be written only makes the next compile slower."""
     content = json.dumps(facts).encode() + b"\n" + code
     with contextlib.suppress(OSError):
-        _path(key).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(_path(key), durable=False) as file:
+        _path(key, shelf).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(_path(key, shelf), durable=False) as file:
             file.write(_digest(key, content) + content)

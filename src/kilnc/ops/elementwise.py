@@ -40,6 +40,8 @@ remainder, minimum, maximum = map(_primitive, ("rem", "min", "max"))
 negate, absolute, floor, ceil, rint = map(_primitive, ("neg", "abs", "floor", "ceil", "round"))
 sqrt, exp, log, tanh, erf = map(_primitive, ("sqrt", "exp", "log", "tanh", "erf"))
 sin, cos, gelu = map(_primitive, ("sin", "cos", "gelu"))
+tan, asin, acos, atan = map(_primitive, ("tan", "asin", "acos", "atan"))
+shift_left, shift_right = map(_primitive, ("shl", "shr"))
 less, less_equal, equal = map(_primitive, ("less", "less_equal", "equal"))
 and_, or_, xor, not_ = map(_primitive, ("and", "or", "xor", "not"))
 isnan, sigmoid = map(elementwise, (te.isnan, te.sigmoid))
@@ -49,6 +51,11 @@ modulo, where = elementwise(te.modulo), elementwise(te.where)
 @elementwise
 def cast(x: Expr, *, dtype: DType) -> Expr:
     return x.astype(dtype)
+
+
+@elementwise
+def reinterpret(x: Expr, *, dtype: DType) -> Expr:
+    return te.reinterpret(x, dtype)
 
 
 @elementwise

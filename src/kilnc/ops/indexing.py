@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from kilnc import dims, te
+from kilnc import dims, dtypes, te
 from kilnc.dims import Dim, Requirement, Shape
 from kilnc.errors import ExpressionError
+from kilnc.ops.shapes import replaced
 from kilnc.te import Expr, Tensor
 
 
@@ -60,3 +61,56 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_axes: int) -> Tensor:
     requirements = _not_empty(data.shape[batch_axes : batch_axes + depth], shape)
     requirements += _not_beyond(indices.shape[:batch_axes], data.shape[:batch_axes])
     return te.tabulate(shape, element, "gather_nd", requirements)
+
+
+def _same_shape(given: Shape, needed: Shape) -> list[Requirement]:
+    if len(given) != len(needed):
+        raise ExpressionError(f"The updates have shape {given}, and should have {needed}.")
+    message = "The updates have size {} where they should have {}."
+    pairs = zip(given, needed, strict=True)
+    return [Requirement(dims.equal(*sizes), message, sizes) for sizes in pairs]
+
+
+def _scatter(gathered: Tensor, updates: Tensor, join: str) -> Tensor:
+    """Into the places that were gathered from. Old and new meet in the primitive `join`, if any."""
+
+    def change(*at: Dim) -> tuple[Expr, Expr]:
+        place = gathered.at(at)
+        return place, te.apply(join, place, updates[at]) if join else updates[at]
+
+    requirements = [*gathered.requirements, *_same_shape(updates.shape, gathered.shape)]
+    return te.updated(gathered.shape, change, "scatter", requirements)
+
+
+def scatter_elements(
+    data: Tensor, indices: Tensor, updates: Tensor, *, axis: int, join: str = ""
+) -> Tensor:
+    return _scatter(gather_elements(data, indices, axis=axis), updates, join)
+
+
+def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, *, join: str = "") -> Tensor:
+    return _scatter(gather_nd(data, indices, batch_axes=0), updates, join)
+
+
+def overwrite(data: Tensor, starts: Tensor, updates: Tensor, *, axis: int, wrap: bool) -> Tensor:
+    """A run along `axis`, which for each index of the first axis begins at its own start."""
+
+    def change(*at: Dim) -> tuple[Expr, Expr]:
+        index, extent = starts[at[0]].astype(dtypes.int64) + at[axis], data.shape[axis]
+        position = te.lookup(te.modulo(index, extent) if wrap else index, extent, wraps=False)
+        return data[replaced(at, axis, position)], updates[at]
+
+    requirements = [
+        *_same_shape(replaced(updates.shape, axis), replaced(data.shape, axis)),
+        *_not_beyond((updates.shape[axis], data.shape[0]), (data.shape[axis], starts.shape[0])),
+    ]
+    return te.updated(updates.shape, change, "overwrite", requirements)
+
+
+def reverse_prefixes(x: Tensor, lengths: Tensor, *, axis: int, batch_axis: int) -> Tensor:
+    def element(*at: Dim) -> Expr:
+        mirrored = lengths[at[batch_axis]].astype(dtypes.int64) - 1 - at[axis]
+        return x[[*at[:axis], te.where(mirrored < 0, at[axis], mirrored), *at[axis + 1 :]]]
+
+    requirements = _not_beyond((x.shape[batch_axis],), lengths.shape)
+    return te.tabulate(x.shape, element, "reverse_prefixes", requirements)

@@ -10,6 +10,8 @@ from kilnc.te import Expr, Tensor
 
 Axes = tuple[int, ...]
 
+_LARGEST_HALF = 65504
+
 
 def _over(
     shape: Shape, axes: Axes, reducer: te.Reducer, term: Callable[[Shape], Expr], name: str
@@ -68,10 +70,17 @@ def _shifted(x: Tensor, axes: Axes) -> Callable[[Shape], Expr]:
 
 
 def softmax(x: Tensor, *, axes: Axes) -> Tensor:
+    """In float16, terms and their sum are rounded as in ONNX's definition, short of overflow."""
     shifted = _shifted(x, axes)
-    weights = te.tabulate(x.shape, lambda *at: te.exp_negative(shifted(at)), "weights")
+
+    def rounded(value: Expr) -> Expr:
+        if x.dtype != dtypes.float16:
+            return value
+        return te.where(value > _LARGEST_HALF, value, value.astype(x.dtype).astype(value.dtype))
+
+    weights = te.tabulate(x.shape, lambda *at: rounded(te.exp_negative(shifted(at))), "weights")
     total = _over(x.shape, axes, te.sum, lambda at: weights[at], "total")
-    scale = te.tabulate(total.shape, lambda *at: 1 / total[at], "scale")
+    scale = te.tabulate(total.shape, lambda *at: 1 / rounded(total[at]), "scale")
     return te.tabulate(
         x.shape, lambda *at: (weights[at] * scale[_row(at, axes)]).astype(x.dtype), "softmax"
     )

@@ -1,6 +1,8 @@
-"""Running sums, and searching them. Both work through blocks of blocks, in nearly linear time."""
+"""Running sums, searching them, and ranks. The first two work through blocks of blocks."""
 
 from __future__ import annotations
+
+from operator import add, mul
 
 from kilnc import dims, dtypes, te
 from kilnc.dims import Dim
@@ -12,15 +14,16 @@ _LEVELS = 2
 
 
 def cumulative_sum(
-    x: Tensor, *, axis: int, exclusive: bool = False, levels: int = _LEVELS
+    x: Tensor, *, axis: int, exclusive: bool = False, product: bool = False, levels: int = _LEVELS
 ) -> Tensor:
+    reducer, join = (te.prod, mul) if product else (te.sum, add)
     length, dtype = x.shape[axis], dtypes.accumulator(x.dtype)
     blocked = levels > 0 and dims.limits(length)[1] > 2 * _BLOCK
 
     def partial(at: dims.Shape, start: Dim, stop: Dim) -> Expr:
         k = te.summed_index((0, _BLOCK if blocked else length))
         term = x[replaced(at, axis, start + k)].astype(dtype)
-        return te.sum(te.where(dims.at_least(stop, start + k + 1), term, 0), k)
+        return reducer(te.where(dims.at_least(stop, start + k + 1), term, int(product)), k)
 
     def own_block(*at: Dim) -> Expr:
         return partial(at, at[axis] // _BLOCK * _BLOCK if blocked else 0, at[axis] + 1 - exclusive)
@@ -30,10 +33,12 @@ def cumulative_sum(
         return te.tabulate(x.shape, lambda *at: within[at].astype(x.dtype), "cumulative_sum")
     blocks = replaced(x.shape, axis, dims.ceil_div(length, _BLOCK))
     totals = te.tabulate(blocks, lambda *at: partial(at, at[axis] * _BLOCK, length), "totals")
-    before = cumulative_sum(totals, axis=axis, exclusive=True, levels=levels - 1)
+    before = cumulative_sum(totals, axis=axis, exclusive=True, product=product, levels=levels - 1)
     return te.tabulate(
         x.shape,
-        lambda *at: (within[at] + before[replaced(at, axis, at[axis] // _BLOCK)]).astype(x.dtype),
+        lambda *at: join(within[at], before[replaced(at, axis, at[axis] // _BLOCK)]).astype(
+            x.dtype
+        ),
         "cumulative_sum",
     )
 
@@ -59,3 +64,16 @@ def _skip_ahead(counts: Tensor, position: Tensor, stride: int, steps: Dim) -> Te
 
     skipped = te.tabulate(position.shape, passed, "skipped")
     return te.tabulate(position.shape, lambda j: position[j] + skipped[j] * stride, "position")
+
+
+def ranks(x: Tensor) -> Tensor:
+    """How many along the last axis are greater, or equal and earlier. There must be no NaN."""
+
+    def element(*at: Dim) -> Expr:
+        k = te.summed_index((0, x.shape[-1]))
+        own, other = x[at], x[[*at[:-1], k]]
+        here, there = (te.index_value(index).astype(dtypes.int32) for index in (at[-1], k))
+        is_ahead = (other > own) | (te.equal(other, own) & (there < here))
+        return te.sum(is_ahead.astype(dtypes.int32), k)
+
+    return te.tabulate(x.shape, element, "ranks")

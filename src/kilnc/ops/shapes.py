@@ -63,6 +63,22 @@ def tile(x: Tensor, *, repeats: Shape) -> Tensor:
     return te.tabulate(shape, lambda *at: x[list(map(dims.mod, at, x.shape))], "tile")
 
 
+def repeat(x: Tensor, *, counts: Shape) -> Tensor:
+    """Each element so many times over, along each axis."""
+    shape = [extent * count for extent, count in zip(x.shape, counts, strict=True)]
+    return te.tabulate(shape, lambda *at: x[list(map(dims.floordiv, at, counts))], "repeat")
+
+
+def diagonal(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    """Each axis of `x` follows the one of the result that `axes` names."""
+    shape = [x.shape[axes.index(axis)] for axis in range(max(axes) + 1)]
+    requirements = [
+        Requirement(dims.equal(*sizes), "A diagonal needs equal sizes, not {} and {}.", sizes)
+        for sizes in zip(x.shape, (shape[axis] for axis in axes), strict=True)
+    ]
+    return te.tabulate(shape, lambda *at: x[[at[axis] for axis in axes]], "diagonal", requirements)
+
+
 def concat(*pieces: Tensor, axis: int) -> Tensor:
     first = pieces[0]
     if any(piece.rank != first.rank for piece in pieces):

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 
 from kilnc import dims, dtypes, te
 from kilnc.dims import Dim, Requirement, Shape
 from kilnc.errors import ExpressionError
+from kilnc.ops.shapes import replaced
 from kilnc.te import Expr, Tensor
 
 
@@ -79,6 +82,55 @@ def _pool(x: Tensor, window: Window, reducer: te.Reducer, outside: float, name: 
 def max_pool(x: Tensor, *, window: Window) -> Tensor:
     peaks = _pool(x, window, te.max, x.dtype.lowest, "peaks")
     return te.tabulate(peaks.shape, lambda *at: peaks[at].astype(x.dtype), "max_pool")
+
+
+def max_pool_positions(x: Tensor, peaks: Tensor, *, window: Window, column_major: bool) -> Tensor:
+    """Where in the flattened `x` each window first has its peak."""
+    way, space = -1 if column_major else 1, x.shape[2:]
+
+    def element(*at: Dim) -> Expr:
+        taps = window.taps()
+        source = list(window.positions(at[2:], taps))
+        value, nowhere = x[[*at[:2], *source]], dtypes.int64.highest
+        position = dims.flatten([*at[:2], *source[::way]], [*x.shape[:2], *space[::way]])
+        found = te.where(te.equal(value, peaks[at]) | te.isnan(value), position, nowhere)
+        return te.min(te.where(dims.inside(source, space), found, nowhere), taps)
+
+    return te.tabulate(peaks.shape, element, "max_pool_positions")
+
+
+def sum_pool(x: Tensor, *, window: Window) -> Tensor:
+    """In 32 bits, at least."""
+    return _pool(x, window, te.sum, 0, "sum_pool")
+
+
+def overlap_windows(columns: Tensor, *, window: Window, space: Shape) -> Tensor:
+    """`[batch, channels, *taps, *windows]` added up where they came from."""
+
+    def element(image: Dim, channel: Dim, *place: Dim) -> Expr:
+        taps, counts = window.taps(), columns.shape[2 + len(place) :]
+        firsts = window.positions((0,) * len(place), taps)
+        travelled = [index - first for index, first in zip(place, firsts, strict=True)]
+        own = list(map(dims.floordiv, travelled, window.strides))
+        between = dims.total(map(dims.mod, travelled, window.strides))
+        exists = dims.inside(own, counts) & dims.at_least(0, between)
+        return te.sum(te.where(exists, columns[[image, channel, *taps, *own]], 0), taps)
+
+    return te.tabulate((*columns.shape[:2], *space), element, "overlap_windows")
+
+
+def neighbours_sum(x: Tensor, *, axis: int, size: int) -> Tensor:
+    """Of the `size` elements around each one, with the odd one after it."""
+
+    def element(*at: Dim) -> Expr:
+        others = [at[axis] + tap - (size - 1) // 2 for tap in range(size)]
+        terms = (
+            te.where(dims.inside([index], [x.shape[axis]]), x[replaced(at, axis, index)], 0)
+            for index in others
+        )
+        return reduce(add, terms)
+
+    return te.tabulate(x.shape, element, "neighbours_sum")
 
 
 def average_pool(x: Tensor, *, window: Window, count_padding: bool) -> Tensor:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from kilnc import dims, dtypes
+from kilnc import dims
 from kilnc.archives import read_arrays
 from kilnc.dtypes import Array
 from kilnc.errors import InputError
@@ -22,9 +22,15 @@ def feeds_for(
 
 
 def made_up_feeds(model: Model, shapes: Mapping[str, Sequence[int]]) -> dict[str, Array]:
+    return made_up_arrays(model.inputs, shapes)
+
+
+def made_up_arrays(
+    inputs: Sequence[TensorSpec], shapes: Mapping[str, Sequence[int]]
+) -> dict[str, Array]:
     """Floats are normal and integers are one, which suits token ids and masks alike."""
-    shaped = [spec for spec in model.inputs if spec.name in shapes]
-    check_names({**dict.fromkeys(spec.name for spec in model.inputs), **shapes}, model.inputs)
+    shaped = [spec for spec in inputs if spec.name in shapes]
+    check_names({**dict.fromkeys(spec.name for spec in inputs), **shapes}, inputs)
     sizes = bind_sizes(shaped, [shapes[spec.name] for spec in shaped])
     random = np.random.default_rng(0)
 
@@ -35,7 +41,7 @@ def made_up_feeds(model: Model, shapes: Mapping[str, Sequence[int]]) -> dict[str
             else size
             for axis, size in enumerate(spec.shape)
         ]
-        is_float = dtypes.as_dtype(spec.dtype).is_float
+        is_float = "float" in spec.dtype.name
         try:
             return np.asarray(
                 random.standard_normal(shape) if is_float else np.ones(shape), spec.dtype
@@ -45,7 +51,7 @@ def made_up_feeds(model: Model, shapes: Mapping[str, Sequence[int]]) -> dict[str
                 f"No memory for input {spec.name!r} of shape {tuple(shape)}."
             ) from None
 
-    return {spec.name: made_up(spec) for spec in model.inputs}
+    return {spec.name: made_up(spec) for spec in inputs}
 
 
 def describe(arrays: Mapping[str, Array]) -> str:

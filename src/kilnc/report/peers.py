@@ -51,14 +51,12 @@ PEERS = {"onnxruntime": _onnxruntime, "openvino": _openvino}
 
 def precision_of(model: Model) -> str:
     """What it was in fact compiled in, and so what its peers may use."""
-    native = getattr(model, "default", model)
-    return native.variant.get("precision", "f32") if isinstance(native, NativeModel) else "f32"
+    return next((native.variant.get("precision", "f32") for native in model.natives), "f32")
 
 
 def is_quantized(model: Model) -> bool:
     """Whether it rounds any activation to integers."""
-    native = getattr(model, "default", model)
-    kernels = native.variant["kernels"] if isinstance(native, NativeModel) else []
+    kernels = (kernel for native in model.natives for kernel in native.variant["kernels"])
     return any({"quantize", "requantize"} & set(kernel["operators"]) for kernel in kernels)
 
 

@@ -1,7 +1,8 @@
 """Loading and running compiled code. Nothing here imports the compiler or `onnx`."""
 
 from kilnc.runtime.arguments import TensorSpec
-from kilnc.runtime.model import Model, NativeModel, Region, load
+from kilnc.runtime.loading import load
+from kilnc.runtime.model import Model, NativeModel, Region
 from kilnc.runtime.operators import Operator, OperatorLibrary, load_library
 from kilnc.runtime.patterns import merge_axes
 

@@ -4,13 +4,14 @@
     kernel  void  (Call *, word *arguments)     pointers to its buffers, then its sizes
     task    void  (Call *, word *arguments, int64 begin, int64 end, int64 thread)
 
-A `Call` and the runtime's table are arrays of 64-bit words. Any change to this page needs a new
+A `Call` and the runtime's table are arrays of 64-bit words. Any change to their meaning needs a new
 `VERSION`, with the old one still honoured: stored artifacts contain code that relies on it.
 """
 
 from enum import IntEnum
 
 VERSION = 1
+TABLE_REVISION = 2
 ENTRY_SYMBOL = "kilnc_run"
 TABLE_SYMBOL = f"kilnc_runtime_v{VERSION}"
 ALIGNMENT = 64  # Of every buffer that kilnc places.
@@ -27,7 +28,7 @@ class Call(IntEnum):
     SIZES = 4  # The named sizes. Those that kernels define are written back.
     BLOCKS = 5  # An (address, capacity) pair for each block of the arena.
     SCRATCH = 6  # For the kernel that is running: its shared part, then one part for each thread.
-    CLOCKS = 7  # Null, or where each step notes the nanosecond at which it ended.
+    CLOCKS = 7  # Null, or zeros that become the nanosecond at which each step ended.
     FAULT = 8  # Set by a kernel that read a bad index,
     FAULT_INDEX = 9  # which was this,
     FAULT_EXTENT = 10  # into an axis of this size.
@@ -36,9 +37,10 @@ class Call(IntEnum):
 class Runtime(IntEnum):
     """The table of functions that the thread pool's object code exports."""
 
-    VERSION = 0
+    REVISION = 0  # Entries may be added. The first artifact's table serves all that load later.
     PARALLEL_FOR = 1  # void (Call *, task, word *arguments, int64 count)
     RESERVE = 2  # void *(word *block, int64 bytes): grows the block; null if memory ran out
     RELEASE = 3  # void (word *block)
     NOW = 4  # int64 (): nanoseconds
     FORGET_THREADS = 5  # void (): for a forked child, which has none of them
+    REST = 6  # void (): workers stop spinning, and sleep. Since revision 2.

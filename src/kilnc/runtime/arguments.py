@@ -58,6 +58,17 @@ def check_names(feeds: object, inputs: Sequence[TensorSpec], optional: Iterable[
         raise InputError(f"Missing input{'s' * (len(missing) > 1)}: {', '.join(missing)}.")
 
 
+def check_feeds(
+    feeds: Mapping[str, Any], inputs: Sequence[TensorSpec], folded: Sequence[str]
+) -> None:
+    check_names(feeds, inputs, folded)
+    if fed := [name for name in folded if name in feeds]:
+        raise InputError(
+            f"The default value of {quoted(fed)} is compiled into this artifact. "
+            "To feed another, compile the ONNX model itself."
+        )
+
+
 def untyped_view(given: Any, subject: str, wanted: str = "") -> Array:
     """`given` as a NumPy array over the same memory."""
     if isinstance(given, np.ndarray | np.generic):

@@ -7,6 +7,10 @@ from __future__ import annotations
 
 from typing import Any, Literal, NotRequired, TypedDict
 
+# Sizes that no input gives. Random operators draw their numbers from them.
+CALL_NUMBER = "#call"  # How many calls came before.
+ENTROPY = "#entropy"  # Random bits, new in each call.
+
 
 class TensorEntry(TypedDict):
     name: str
@@ -29,7 +33,7 @@ class LookupEntry(TypedDict):
 
 
 class CheckStep(TypedDict):
-    """Anything in the driver, other than a kernel, that can fail."""
+    """Anything in the driver, other than a kernel: most can fail."""
 
     kind: Literal["check"]
     message: str  # With one {} for each of `values`.
@@ -75,7 +79,14 @@ class VariantEntry(PlatformEntry):
 class RegionEntry(TypedDict):
     backend: str
     nodes: list[str]
-    variants: list[VariantEntry]  # Best first.
+    variants: list[VariantEntry]  # Best first. None for another backend.
+    # The rest is for a partitioned model.
+    sections: NotRequired[int]  # How many. They follow the last region's, and count from zero.
+    inputs: NotRequired[list[TensorEntry]]
+    outputs: NotRequired[list[TensorEntry]]
+    precision: NotRequired[str]  # For another backend.
+    seconds: NotRequired[float | None]
+    reason: NotRequired[str]
 
 
 class Manifest(TypedDict):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import numpy as np
@@ -21,7 +22,7 @@ from kilnc.runtime.arguments import (
     address_of,
     as_array,
     bind_sizes,
-    check_names,
+    check_feeds,
     quoted,
 )
 from kilnc.runtime.artifact import (
@@ -29,16 +30,16 @@ from kilnc.runtime.artifact import (
     Artifact,
     as_path,
     obstacle_to,
-    read_artifact,
     write_artifact,
 )
 from kilnc.runtime.linker import Library
-from kilnc.runtime.manifest import Manifest
+from kilnc.runtime.manifest import CALL_NUMBER, ENTROPY, Manifest, RegionEntry
 from kilnc.runtime.pool import start_pool, thread_count
 from kilnc.runtime.workspace import Workspace, words
 
 Feeds = Mapping[str, Any]
 _MOST_SIGNATURES = 1024
+_MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,17 @@ class Region:
     backend: str
     nodes: tuple[str, ...]
     seconds: float | None = None
+    reason: str = field(default="", compare=False)  # Why there, and not on another backend.
+
+    @staticmethod
+    def of(entry: RegionEntry) -> Region:
+        facts = entry.get("seconds"), entry.get("reason", "")
+        return Region(entry["backend"], tuple(entry["nodes"]), *facts)
+
+    def __str__(self) -> str:
+        more = len(self.nodes) - _MOST_NAMED
+        names = quoted(self.nodes[:_MOST_NAMED]) + f" and {more} more" * (more > 0)
+        return f"The region of {names} on {self.backend}"
 
 
 class Model(ABC):
@@ -65,6 +77,15 @@ class Model(ABC):
     @abstractmethod
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.kiln` file. A failure leaves what was at `path` as it was."""
+
+    @property
+    @abstractmethod
+    def natives(self) -> list[NativeModel]:
+        """Its native regions, for the tools that look inside."""
+
+    def native_feeds(self, feeds: Feeds) -> list[Feeds]:
+        """What each of those is fed in a call."""
+        return [feeds]
 
     def __reduce__(self) -> NoReturn:
         raise ArtifactError("A model cannot be pickled or copied. Use save, and then kilnc.load.")
@@ -86,18 +107,29 @@ class NativeModel(Model):
         self.outputs = tuple(map(TensorSpec.from_entry, manifest["outputs"]))
         self.threads = thread_count(threads)
         (region,) = manifest["regions"]
-        self.placement = [Region(region["backend"], tuple(region["nodes"]))]
+        self.placement = [Region.of(region)]
         variants = region["variants"]
         self.variant = next((one for one in variants if not obstacle_to(one)), variants[-1])
         self.obstacle = obstacle_to(self.variant)  # Such a model can still be saved for elsewhere.
         self._output_shapes = [list(map(dims.decode, out["shape"])) for out in manifest["outputs"]]
         self._signatures: dict[tuple[tuple[int, ...], ...], _Signature] = {}
         self._idle: list[Workspace] = []
+        sources = {CALL_NUMBER: itertools.count().__next__, ENTROPY: _random_bits}
+        self._drawn = [
+            (at, sources[x]) for at, x in enumerate(self.variant["sizes"]) if x in sources
+        ]
         if not self.obstacle:
             code = [self.variant["driver"], *(kernel["code"] for kernel in self.variant["kernels"])]
             self._pool = start_pool(bytes(artifact.sections[self.variant["runtime"]]))
             self._library = Library((bytes(artifact.sections[at]) for at in code), abi.ENTRY_SYMBOL)
             self._entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)(self._library.address)
+
+    @property
+    def natives(self) -> list[NativeModel]:
+        return [self]
+
+    def rest(self) -> None:
+        self._pool.rest()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_artifact(self.artifact, as_path(path), MODEL)
@@ -134,13 +166,7 @@ class NativeModel(Model):
         return arrays
 
     def _check_names(self, feeds: Feeds) -> None:
-        folded = self.artifact.manifest["folded_inputs"]
-        check_names(feeds, self.inputs, folded)
-        if fed := [name for name in folded if name in feeds]:
-            raise InputError(
-                f"The default value of {quoted(fed)} is compiled into this artifact. "
-                "To feed another, compile the ONNX model itself."
-            )
+        check_feeds(feeds, self.inputs, self.artifact.manifest["folded_inputs"])
 
     def _workspace(self) -> Workspace:
         try:
@@ -180,6 +206,8 @@ class NativeModel(Model):
         shapes = tuple([array.shape for array in arrays])
         signature = self._signatures.get(shapes) or self._signature(shapes)
         workspace.sizes[:] = signature.sizes
+        for position, draw in self._drawn:
+            workspace.sizes[position] = draw()
         tensors, number = workspace.tensors, 0
         for array in arrays:
             tensors[number] = address_of(array)
@@ -240,9 +268,5 @@ class NativeModel(Model):
         )
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
-    """Open a `.kiln` file. It holds machine code: trust it as you would a shared library."""
-    model = NativeModel(read_artifact(as_path(path), MODEL), threads)
-    if model.obstacle:
-        raise ArtifactError(f"{path} {model.obstacle}")
-    return model
+def _random_bits() -> int:
+    return int.from_bytes(os.urandom(7))

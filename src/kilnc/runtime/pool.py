@@ -6,6 +6,7 @@ import ctypes
 import math
 import os
 import threading
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -29,6 +30,9 @@ class Pool:
         self.release = ctypes.PYFUNCTYPE(None, ctypes.c_int64)(functions[abi.Runtime.RELEASE])
         reserve = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
         self.reserve = reserve(functions[abi.Runtime.RESERVE])
+        self.rest: Callable[[], None] = lambda: None
+        if functions[abi.Runtime.REVISION] >= 2:
+            self.rest = ctypes.PYFUNCTYPE(None)(functions[abi.Runtime.REST])
         forget_threads = ctypes.PYFUNCTYPE(None)(functions[abi.Runtime.FORGET_THREADS])
         os.register_at_fork(after_in_child=forget_threads)
 

@@ -219,6 +219,8 @@ class _Lowering:
 
     def store(self, stage: Stage, position: _Position) -> ir.Store:
         value = position.flatten(stage.value)
+        if isinstance(value, te.Put):  # The result lies just where the tensor that it changes does.
+            return ir.Store(position.homes[stage.name].buffer, value.place.indices[0], value.value)
         if stage.reduction is None or position.accumulators is None:
             return ir.Store(*position.element(stage), value, streams=stage.streams)
         combiner, strict = stage.reduction.combiner, stage.reduction.strict

@@ -18,6 +18,7 @@ from kilnc.te.expr import (
     Load,
     Lookup,
     Operand,
+    Put,
     Reduce,
     Source,
 )
@@ -88,6 +89,7 @@ from kilnc.te.tensor import (
     stages_of,
     tabulate,
     unused_name,
+    updated,
 )
 
 # The language.
@@ -145,6 +147,7 @@ __all__ += [
     "Load",
     "Lookup",
     "Operand",
+    "Put",
     "Reduce",
     "Reducer",
     "Source",
@@ -175,5 +178,6 @@ __all__ += [
     "tabulate",
     "under_guards",
     "unused_name",
+    "updated",
     "walk",
 ]

@@ -288,6 +288,22 @@ class Reduce(Expr):
         return (self.body,)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Put(Expr):
+    """The body of a tensor that is another one, changed in place: `value` replaces `place`.
+
+    That happens for each value of the tensor's axes in turn, so loading `place` sees earlier puts.
+    """
+
+    place: Load
+    value: Expr
+    dtype: DType
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return self.place, self.value
+
+
 @dataclass(frozen=True, eq=False)
 class Lookup(Atom, metaclass=Interned):
     """An index that is checked where it is used: a bad one is a run-time error."""

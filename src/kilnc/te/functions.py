@@ -30,8 +30,9 @@ def cast(value: Operand, dtype: TypeLike) -> Expr:
 
 
 def reinterpret(value: Expr, dtype: DType) -> Expr:
-    """The bits of a float32 as an int32, or the reverse."""
-    assert {value.dtype, dtype} == {dtypes.float32, dtypes.int32}
+    """The same bits as another type."""
+    if value.dtype.bits != dtype.bits:
+        raise ExpressionError(f"The bits of a {value.dtype} do not make a {dtype}.")
     return simplify.intrinsic("reinterpret", (value,), dtype)
 
 

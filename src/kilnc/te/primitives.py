@@ -94,6 +94,10 @@ PRIMITIVES = {
     "gelu": Primitive(FLOATS, _gelu, 20),
     "sin": Primitive(FLOATS, np.sin, 200),
     "cos": Primitive(FLOATS, np.cos, 200),
+    "tan": Primitive(FLOATS, np.tan, 200),
+    "asin": Primitive(FLOATS, np.arcsin, 200),
+    "acos": Primitive(FLOATS, np.arccos, 200),
+    "atan": Primitive(FLOATS, np.arctan, 200),
     "pow": Primitive(FLOATS, np.power, 300),
 }
 

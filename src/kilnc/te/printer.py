@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections import Counter
 
 from kilnc import dtypes
-from kilnc.te.expr import Apply, Const, Expr, Guard, IndexValue, Intrinsic, Load, Parameter, Reduce
+from kilnc.te.expr import (
+    Apply,
+    Const,
+    Expr,
+    Guard,
+    IndexValue,
+    Intrinsic,
+    Load,
+    Parameter,
+    Put,
+    Reduce,
+)
 from kilnc.te.primitives import PRIMITIVES
 
 REDUCTION_NAMES = {"add": "sum", "mul": "prod"}
@@ -56,6 +67,8 @@ def format_expression(root: Expr) -> str:
                 name = "strict_" * strict + REDUCTION_NAMES.get(combiner.name, str(combiner))
                 ranges = ", ".join(f"{axis} < {axis.extent}" for axis in axes)
                 return f"{name}({show(body)} for {ranges})", False
+            case Put(place, value):
+                return f"{show(place)} <- {show(value)}", True
         raise TypeError(type(node))
 
     count(root)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import cast
 
 from kilnc import dims
 from kilnc.dims import Atom, Condition, Dim, Shape
@@ -15,6 +16,7 @@ from kilnc.te.expr import (
     IndexValue,
     Intrinsic,
     Load,
+    Put,
     Reduce,
     Source,
     lookups_in,
@@ -61,6 +63,8 @@ class _Rewriter:
                 return simplify.guard(condition, self(then), self(otherwise))
             case Reduce(combiner, body, axes, dtype, strict):
                 return Reduce(combiner, self(body), axes, dtype, strict or self.strict)
+            case Put(place, value, dtype):
+                return Put(cast(Load, self(place)), self(value), dtype)
         return node
 
 

@@ -13,7 +13,7 @@ from kilnc.dims import Atom, Dim, Polynomial, Requirement, Shape, Symbol, Variab
 from kilnc.dtypes import DType, TypeLike
 from kilnc.errors import ExpressionError
 from kilnc.te import printer, rewrite, simplify
-from kilnc.te.expr import Expr, Load, Lookup, Operand, Reduce, Source
+from kilnc.te.expr import Expr, Load, Lookup, Operand, Put, Reduce, Source
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,7 +84,8 @@ class Tensor(Source):
         head = f"{self.name}: {self.dtype}[{', '.join(map(str, self.shape))}]"
         if self.body is None:
             return head
-        return f"{head} = [{', '.join(axis.name for axis in self.axes)}] -> {self.body}"
+        axes = (f"{x} < {x.extent}" if isinstance(self.body, Put) else x.name for x in self.axes)
+        return f"{head} = [{', '.join(axes)}] -> {self.body}"
 
 
 def as_size(value: object) -> Dim | None:
@@ -115,6 +116,27 @@ def tabulate(
         if needed.condition.never:
             raise ExpressionError(needed.message.format(*needed.values))
     return defined_as(name, axes, body, requirements)
+
+
+def updated(
+    extents: Shape,
+    change: Callable[..., tuple[Expr, Expr]],
+    name: str,
+    requires: Iterable[Requirement] = (),
+) -> Tensor:
+    """A tensor after `change(i, j, ...)`, which gives one of its elements and that one's new value.
+
+    The result takes the memory of the tensor that is changed.
+    """
+
+    def put(*at: Dim) -> Expr:
+        place, value = change(*at)
+        assert isinstance(place, Load)
+        return Put(place, simplify.unify(place, value)[1], place.dtype)
+
+    changes = tabulate(extents, put, name, requires)
+    assert isinstance(changes.body, Put)
+    return replace(changes, shape=changes.body.place.source.shape)
 
 
 def defined_as(

@@ -17,7 +17,7 @@ from kilnc.runtime.pool import thread_count
 from kilnc.tuning import measuring, space
 from kilnc.tuning.measuring import Outcome
 from kilnc.tuning.space import Candidate, Wish
-from kilnc.tuning.workers import Failure, Worker
+from kilnc.workers import Failure, Worker
 
 Result = TypeVar("Result")
 

@@ -11,22 +11,25 @@ import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from kilnc import dims, frontend
-from kilnc.api.job import Job
+from kilnc.api.placing import Placing
 from kilnc.api.specialising import SpecialisingModel, needs_values_message
 from kilnc.dtypes import Array
 from kilnc.errors import KilnWarning, UnsupportedError
 from kilnc.frontend.inputs import Shapes
 from kilnc.graph.convolutions import FORMS
+from kilnc.job import Job
 from kilnc.kernels import Progress
 from kilnc.kernels.records import UNTUNED, RecordsPath, Winner, Winners, kernel_key
 from kilnc.report.feeds import made_up_feeds
 from kilnc.report.peers import is_quantized, precision_of
 from kilnc.report.racing import TOLERANCES, relative_error
 from kilnc.runtime import Model, NativeModel
+from kilnc.runtime.backends import NATIVE
 from kilnc.runtime.model import Feeds
 from kilnc.tuning.cost_model import CostModel
 from kilnc.tuning.profiles import Build, compare, ratios, take_turns
@@ -85,7 +88,8 @@ def tune(
     with open_session(options, job.target) as session:
         result = _Tuning(session, untuned, points).run()
     if frontend.optional_inputs(job.source.proto):
-        return replace(result, model=SpecialisingModel(job, result.model, []))  # type: ignore[arg-type]
+        build = partial(Placing.of([NATIVE]).build, job)
+        return replace(result, model=SpecialisingModel(job, build, result.model, []))
     return result
 
 

@@ -10,8 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from kilnc.api.job import Job
 from kilnc.dtypes import Array
+from kilnc.job import Job
 from kilnc.kernels import Kernel
 from kilnc.kernels.records import kernel_key
 from kilnc.pipeline import Compilation

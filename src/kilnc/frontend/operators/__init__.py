@@ -1,5 +1,35 @@
 """Importing these modules fills the operator table."""
 
-from kilnc.frontend.operators import indexing, layers, maths, quantized, reductions, shapes
+from kilnc.frontend.operators import (
+    control,
+    einsum,
+    indexing,
+    layers,
+    maths,
+    pools,
+    quantized,
+    randomness,
+    recurrent,
+    reductions,
+    resizing,
+    sequences,
+    shapes,
+    sorting,
+)
 
-__all__ = ["indexing", "layers", "maths", "quantized", "reductions", "shapes"]
+__all__ = [
+    "control",
+    "einsum",
+    "indexing",
+    "layers",
+    "maths",
+    "pools",
+    "quantized",
+    "randomness",
+    "recurrent",
+    "reductions",
+    "resizing",
+    "sequences",
+    "shapes",
+    "sorting",
+]

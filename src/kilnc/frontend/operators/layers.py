@@ -1,13 +1,15 @@
-"""Matrix products, convolution and pooling."""
+"""Matrix products and convolutions."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from kilnc import dims, ops
-from kilnc.dims import Shape
+from kilnc.dims import Dim, Requirement, Shape
 from kilnc.errors import ModelError
-from kilnc.frontend.operators.maths import scaled
+from kilnc.frontend.context import Context
+from kilnc.frontend.operators.maths import scaled, widened
 from kilnc.frontend.operators.reductions import along_channels
 from kilnc.frontend.operators.shapes import padded, reshaped, transpose
 from kilnc.frontend.table import operator
@@ -45,7 +47,7 @@ def gemm(
     return apply(ops.add, product, scaled(c, beta)) if c and beta else product
 
 
-def _window(
+def window_of(
     space: Shape,
     size: Sequence[int],
     strides: Sequence[int],
@@ -88,8 +90,8 @@ def conv(
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Node:
-    size = kernel_shape or [dims.evaluate(extent, {}) for extent in weights.shape[2:]]
-    window = _window(x.shape[2:], size, strides, dilations, pads, auto_pad)
+    size = kernel_shape or _size_of(weights)
+    window = window_of(x.shape[2:], size, strides, dilations, pads, auto_pad)
     x = padded(x, (0, 0, *window.before), (0, 0, *window.after))
     result = apply(
         ops.convolve, x, weights, strides=window.strides, dilations=window.dilations, groups=group
@@ -97,33 +99,79 @@ def conv(
     return apply(ops.add, result, along_channels(bias, result)) if bias else result
 
 
-@operator("MaxPool")
-def max_pool(
+@operator("ConvTranspose")
+def conv_transpose(
     x: Node,
+    weights: Node,
+    bias: Node | None = None,
     *,
-    kernel_shape: Sequence[int],
+    context: Context,
     auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
     dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    storage_order: int = 0,
-    strides: Sequence[int] = (),
-) -> Node:
-    window = _window(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, bool(ceil_mode))
-    return apply(ops.max_pool, x, window=window)
-
-
-@operator("AveragePool")
-def average_pool(
-    x: Node,
-    *,
-    kernel_shape: Sequence[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[Dim] = (),
     pads: Sequence[int] = (),
     strides: Sequence[int] = (),
 ) -> Node:
-    window = _window(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, bool(ceil_mode))
-    return apply(ops.average_pool, x, window=window, count_padding=bool(count_include_pad))
+    rank = x.rank - 2
+    window = window_of(
+        x.shape[2:], kernel_shape or _size_of(weights), strides, dilations, pads, auto_pad
+    )
+    geometry = {"strides": window.strides, "groups": group}
+    kernel = apply(ops.phase_weights, weights, dilations=window.dilations, **geometry)
+    axes = []
+    for axis, (extent, stride) in enumerate(zip(x.shape[2:], window.strides, strict=True)):
+        span = (window.size[axis] - 1) * window.dilations[axis] + 1
+        whole = (extent - 1) * stride + span + (output_padding or [0] * rank)[axis]
+        cut, length = window.before[axis], whole - window.before[axis] - window.after[axis]
+        if output_shape or auto_pad.startswith("SAME"):
+            length = output_shape[axis - rank] if output_shape else extent * stride
+            cut = (dims.maximum(whole - length, 0) + (auto_pad != "SAME_UPPER")) // 2
+        context.require(Requirement(dims.at_least(length, 1), "Its padding leaves no output."))
+        before = kernel.shape[2 + axis] - 1 - cut // stride
+        after = dims.ceil_div(cut + length, stride) - extent
+        axes.append((before, after, cut % stride, dims.maximum(length, 1)))
+    befores, afters, skipped, space = zip(*axes, strict=True)
+    if bias:
+        each = reshaped(bias, (group, 1, weights.shape[1]))
+        each = apply(ops.expand, each, shape=(group, math.prod(window.strides), 1))
+        bias = reshaped(each, kernel.shape[:1])
+    phases = conv(padded(x, (0, 0, *befores), (0, 0, *afters)), kernel, bias, group=group)
+    return apply(ops.weave_phases, phases, skipped=skipped, space=space, **geometry)
+
+
+@operator("DeformConv", since=19)
+def deformable_conv(
+    x: Node,
+    weights: Node,
+    offsets: Node,
+    bias: Node | None = None,
+    mask: Node | None = None,
+    *,
+    dilations: Sequence[int] = (),
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    offset_group: int = 1,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Node:
+    """Each tap is sampled into a channel of its own, which leaves a 1 x 1 convolution."""
+    window = window_of(
+        x.shape[2:], kernel_shape or _size_of(weights), strides, dilations, pads, "NOTSET"
+    )
+    batch, space, taps = x.shape[0], window.counts(x.shape[2:])[0], math.prod(window.size)
+    offsets = reshaped(widened(offsets), (batch, offset_group, taps, len(space), *space))
+    samples = apply(ops.sample_taps, x, offsets, window=window)
+    if mask:
+        samples = reshaped(samples, (batch, offset_group, x.shape[1] // offset_group, taps, *space))
+        samples = apply(
+            ops.multiply, samples, reshaped(mask, (batch, offset_group, 1, taps, *space))
+        )
+    flat = reshaped(weights, (weights.shape[0], weights.shape[1] * taps, *[1] * len(space)))
+    return conv(reshaped(samples, (batch, x.shape[1] * taps, *space)), flat, bias, group=group)
+
+
+def _size_of(weights: Node) -> list[int]:
+    return [dims.evaluate(extent, {}) for extent in weights.shape[2:]]

@@ -6,22 +6,32 @@ from functools import reduce
 
 import numpy as np
 
-from kilnc import ops
+from kilnc import dtypes, ops
 from kilnc.errors import UnsupportedError
+from kilnc.frontend.context import Context
 from kilnc.frontend.source import element_type
 from kilnc.frontend.table import operator
 from kilnc.graph import Node, apply, constant
 
 _UNARY = {
     "Abs": ops.absolute,
+    "Acos": ops.acos,
+    "Acosh": ops.acosh,
+    "Asin": ops.asin,
+    "Asinh": ops.asinh,
+    "Atan": ops.atan,
+    "Atanh": ops.atanh,
     "BitwiseNot": ops.not_,
     "Ceil": ops.ceil,
     "Cos": ops.cos,
+    "Cosh": ops.cosh,
     "Erf": ops.erf,
     "Exp": ops.exp,
+    "Expm1": ops.expm1,
     "Floor": ops.floor,
     "IsNaN": ops.isnan,
     "Log": ops.log,
+    "Log1p": ops.log1p,
     "Neg": ops.negate,
     "Not": ops.not_,
     "Reciprocal": ops.reciprocal,
@@ -30,9 +40,11 @@ _UNARY = {
     "Sigmoid": ops.sigmoid,
     "Sign": ops.sign,
     "Sin": ops.sin,
+    "Sinh": ops.sinh,
     "Softplus": ops.softplus,
     "Softsign": ops.softsign,
     "Sqrt": ops.sqrt,
+    "Tan": ops.tan,
     "Tanh": ops.tanh,
 }
 _BINARY = {
@@ -74,6 +86,14 @@ def scaled(x: Node, factor: float) -> Node:
     return x if factor == 1 else apply(ops.multiply, x, constant(factor, x.dtype))
 
 
+def widened(x: Node) -> Node:
+    return apply(ops.cast, x, dtype=dtypes.accumulator(x.dtype))
+
+
+def root(x: Node, degree: float) -> Node:
+    return apply(ops.sqrt, x) if degree == 2 else power(x, constant(1 / degree, x.dtype))
+
+
 @operator("Mean")
 def mean(*operands: Node) -> Node:
     total = reduce(lambda a, b: apply(ops.add, a, b), operands)
@@ -94,6 +114,16 @@ def cast(x: Node, *, to: int, saturate: int = 1, round_mode: str = "up") -> Node
 @operator("CastLike", since=15)
 def cast_like(x: Node, like: Node, *, saturate: int = 1, round_mode: str = "up") -> Node:
     return apply(ops.cast, x, dtype=like.dtype)
+
+
+@operator("BitCast", since=26)
+def bit_cast(x: Node, *, to: int) -> Node:
+    return apply(ops.reinterpret, x, dtype=element_type(to))
+
+
+@operator("BitShift", since=11)
+def bit_shift(x: Node, count: Node, *, direction: str) -> Node:
+    return apply({"LEFT": ops.shift_left, "RIGHT": ops.shift_right}[direction], x, count)
 
 
 @operator("Mod", since=10)
@@ -186,9 +216,11 @@ def dropout(
     rate: Node | None = None,
     training: Node | None = None,
     *,
+    context: Context,
     ratio: float = 0,
     seed: int = 0,
 ) -> list[Node]:
-    if training is not None and training.scalar != 0:
+    trains = training and any(context.numbers(training, "mode"))
+    if trains and (rate is None or any(context.numbers(rate, "ratio"))):
         raise UnsupportedError("Dropout is supported only outside training.")
     return [x, apply(ops.expand, constant(True), shape=x.shape)]

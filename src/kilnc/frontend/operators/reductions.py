@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from kilnc import dims, dtypes, ops, te
-from kilnc.errors import UnsupportedError
 from kilnc.frontend.context import Context
-from kilnc.frontend.operators.shapes import reshaped
+from kilnc.frontend.operators.maths import power, root, scaled, widened
+from kilnc.frontend.operators.shapes import flatten, positions_along, reshaped
 from kilnc.frontend.table import axes_of, axis_of, operator
 from kilnc.graph import Node, apply, constant
 
@@ -64,8 +64,7 @@ def _register_reduction(name: str, reduction: Callable[[Node, Axes], Node]) -> N
     ) -> Node:
         axes = context.integers(given) if given and given.shape != (0,) else axes
         reduced = axes_of(axes if axes or noop_with_empty_axes else range(x.rank), x.rank)
-        wide = apply(ops.cast, x, dtype=dtypes.accumulator(x.dtype))
-        result = apply(ops.cast, reduction(wide, reduced), dtype=x.dtype)
+        result = apply(ops.cast, reduction(widened(x), reduced), dtype=x.dtype)
         return result if keepdims else _without(result, reduced)
 
 
@@ -113,6 +112,50 @@ def global_max_pool(x: Node) -> Node:
     return _max(x, _from(2, x))
 
 
+def _norm(x: Node, axes: Axes, p: float) -> Node:
+    total = _sum(power(apply(ops.absolute, widened(x)), constant(p, dtypes.float32)), axes)
+    return root(total, p)
+
+
+@operator("GlobalLpPool", since=2)
+def global_lp_pool(x: Node, *, p: int = 2) -> Node:
+    return apply(ops.cast, _norm(x, _from(2, x), p), dtype=x.dtype)
+
+
+@operator("LpNormalization")
+def lp_normalization(x: Node, *, axis: int = -1, p: int = 2) -> Node:
+    norm = _norm(x, (axis_of(axis, x.rank),), p)
+    is_zero = apply(ops.equal, norm, constant(0, norm.dtype))
+    return apply(
+        ops.cast,
+        apply(ops.where, is_zero, norm, apply(ops.divide, widened(x), norm)),
+        dtype=x.dtype,
+    )
+
+
+@operator("LRN")
+def local_response_normalization(
+    x: Node, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Node:
+    wide = widened(x)
+    squares = apply(ops.neighbours_sum, apply(ops.small_power, wide, exponent=2), axis=1, size=size)
+    base = apply(ops.add, scaled(squares, alpha / size), constant(bias, wide.dtype))
+    factor = apply(ops.exp, scaled(apply(ops.log, base), -beta))
+    return apply(ops.cast, apply(ops.multiply, wide, factor), dtype=x.dtype)
+
+
+@operator("Hardmax", since=13)
+def hardmax(x: Node, *, axis: int = -1) -> Node:
+    axis = axis_of(axis, x.rank)
+    first = apply(ops.position_of_extreme, x, axis=axis, greatest=True, last=False)
+    return apply(ops.cast, apply(ops.equal, first, positions_along(x.shape, axis)), dtype=x.dtype)
+
+
+@operator("Hardmax")
+def hardmax_of_trailing_axes(x: Node, *, axis: int = 1) -> Node:
+    return reshaped(hardmax(flatten(x, axis=axis)), x.shape)
+
+
 def _affine(x: Node, scale: Node, bias: Node | None) -> Node:
     scaled = apply(ops.multiply, x, apply(ops.cast, scale, dtype=x.dtype))
     return apply(ops.add, scaled, apply(ops.cast, bias, dtype=x.dtype)) if bias else scaled
@@ -158,6 +201,14 @@ def instance_normalization(x: Node, scale: Node, bias: Node, *, epsilon: float =
     return _affine(normalized, along_channels(scale, x), along_channels(bias, x))
 
 
+@operator("GroupNormalization", since=18)
+def group_normalization_by_groups(
+    x: Node, scale: Node, bias: Node, *, num_groups: int, epsilon: float = 1e-5
+) -> Node:
+    each = (apply(ops.repeat, v, counts=(x.shape[1] // v.shape[0],)) for v in (scale, bias))
+    return group_normalization(x, *each, num_groups=num_groups, epsilon=epsilon)
+
+
 @operator("GroupNormalization", since=21)
 def group_normalization(
     x: Node, scale: Node, bias: Node, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
@@ -181,16 +232,25 @@ def batch_normalization(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Node:
+) -> list[Node]:
     """As a multiplication and an addition, which a convolution before it absorbs."""
-    if training_mode or not spatial:
-        raise UnsupportedError("Only inference with one statistic per channel is supported.")
-    dtype = dtypes.accumulator(x.dtype)
+    dtype, kept = dtypes.accumulator(x.dtype), mean.dtype
     scale, bias, mean, variance = (
         apply(ops.cast, v, dtype=dtype) for v in (scale, bias, mean, variance)
     )
+    running = []
+    if training_mode:
+        axes, before = (0, *range(2, x.rank)), (mean, variance)
+        centre = apply(ops.mean, widened(x), axes=axes)
+        squares = apply(ops.small_power, apply(ops.subtract, widened(x), centre), exponent=2)
+        mean, variance = (_without(v, axes) for v in (centre, apply(ops.mean, squares, axes=axes)))
+        for old, new in zip(before, (mean, variance), strict=True):
+            mixed = apply(ops.add, scaled(old, momentum), scaled(new, 1 - momentum))
+            running.append(apply(ops.cast, mixed, dtype=kept))
     factor = apply(
         ops.divide, scale, apply(ops.sqrt, apply(ops.add, variance, constant(epsilon, dtype)))
     )
     shift = apply(ops.subtract, bias, apply(ops.multiply, mean, factor))
-    return _affine(x, along_channels(factor, x), along_channels(shift, x))
+    if spatial or factor.rank == 1:
+        factor, shift = along_channels(factor, x), along_channels(shift, x)
+    return [_affine(x, factor, shift), *running]

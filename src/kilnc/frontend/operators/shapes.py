@@ -8,9 +8,11 @@ from itertools import accumulate
 import onnx
 
 from kilnc import dims, dtypes, ops, te
-from kilnc.dims import Dim, Requirement
+from kilnc.dims import Dim, Requirement, Shape
+from kilnc.dtypes import DType
 from kilnc.errors import ModelError
 from kilnc.frontend.context import Context
+from kilnc.frontend.source import element_type
 from kilnc.frontend.table import axes_of, axis_of, operator
 from kilnc.graph import Node, apply, constant, known
 
@@ -19,6 +21,37 @@ _UNBOUNDED = 2**31 - 1  # Exporters write "to the end" as the largest 32- or 64-
 
 def reshaped(x: Node, shape: Sequence[Dim]) -> Node:
     return apply(ops.reshape, x, shape=tuple(shape))
+
+
+def sliced(x: Node, axis: int, start: Dim, length: Dim) -> Node:
+    return apply(ops.slice_axis, x, axis=axis, start=start, length=length)
+
+
+def flipped(x: Node, axis: int) -> Node:
+    length = x.shape[axis]
+    return apply(ops.slice_axis, x, axis=axis, start=length - 1, length=length, step=-1)
+
+
+def moved(x: Node, axis: int, to: int) -> Node:
+    order = [other for other in range(x.rank) if other != axis]
+    return transpose(x, perm=[*order[:to], axis, *order[to:]])
+
+
+def filled(value: float, shape: Sequence[Dim], dtype: DType) -> Node:
+    return apply(ops.expand, constant(value, dtype), shape=tuple(shape))
+
+
+def positions_along(shape: Shape, axis: int) -> Node:
+    """0, 1, 2, ... in a shape that broadcasts with `shape`."""
+    column = ops.replaced((1,) * len(shape), axis, shape[axis])
+    return reshaped(apply(ops.arange, length=shape[axis]), column)
+
+
+@operator("EyeLike", since=9)
+def eye_like(x: Node, *, dtype: int = 0, k: int = 0) -> Node:
+    rows, columns = (positions_along(x.shape, axis) for axis in range(x.rank))
+    ones = apply(ops.equal, apply(ops.subtract, columns, rows), constant(k, dtypes.int64))
+    return apply(ops.cast, ones, dtype=element_type(dtype) if dtype else x.dtype)
 
 
 @operator("Constant")
@@ -43,10 +76,10 @@ def constant_of_shape(
     shape: Node, *, context: Context, value: onnx.TensorProto | None = None
 ) -> Node:
     element = constant(0, dtypes.float32) if value is None else context.source.constant(value)
-    return apply(ops.expand, reshaped(element, ()), shape=_sizes(shape, context))
+    return apply(ops.expand, reshaped(element, ()), shape=natural_sizes(shape, context))
 
 
-def _sizes(shape: Node, context: Context) -> tuple[Dim, ...]:
+def natural_sizes(shape: Node, context: Context) -> tuple[Dim, ...]:
     sizes = context.sizes(shape)
     for size in sizes:
         context.require(Requirement(dims.at_least(size, 0), "A size is negative: {}.", (size,)))
@@ -61,7 +94,11 @@ def shape_of(x: Node, *, start: int = 0, end: int | None = None) -> Node:
 
 @operator("Size")
 def size_of(x: Node) -> Node:
-    return known([te.index_value(dims.product(x.shape))], (), dtypes.int64)
+    return size_node(dims.product(x.shape))
+
+
+def size_node(size: Dim) -> Node:
+    return known([te.index_value(size)], (), dtypes.int64)
 
 
 @operator("Range", since=11)
@@ -145,12 +182,12 @@ def transpose(x: Node, *, perm: Sequence[int] | None = None) -> Node:
 
 @operator("Expand", since=8)
 def expand(x: Node, shape: Node, *, context: Context) -> Node:
-    return apply(ops.expand, x, shape=_sizes(shape, context))
+    return apply(ops.expand, x, shape=natural_sizes(shape, context))
 
 
 @operator("Tile", since=6)
 def tile(x: Node, repeats: Node, *, context: Context) -> Node:
-    return apply(ops.tile, x, repeats=_sizes(repeats, context))
+    return apply(ops.tile, x, repeats=natural_sizes(repeats, context))
 
 
 @operator("Concat", since=4)
@@ -171,7 +208,7 @@ def split_evenly_or_by_sizes(
     num_outputs: int = 0,
 ) -> list[Node]:
     axis = axis_of(axis, x.rank)
-    extent, lengths = x.shape[axis], _sizes(given, context) if given else split
+    extent, lengths = x.shape[axis], natural_sizes(given, context) if given else split
     if not lengths:
         each = dims.ceil_div(extent, outputs) if num_outputs else extent // outputs
         last = dims.maximum(extent - each * (outputs - 1), 0) if num_outputs else each
@@ -288,8 +325,8 @@ def depth_to_space(x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
         "DCR": ((*block, depth), (0, 3, 4, 1, 5, 2)),
         "CRD": ((depth, *block), (0, 1, 4, 2, 5, 3)),
     }[mode]
-    moved = transpose(reshaped(x, (batch, *split, height, width)), perm=order)
-    return reshaped(moved, (batch, depth, height * blocksize, width * blocksize))
+    blocks = transpose(reshaped(x, (batch, *split, height, width)), perm=order)
+    return reshaped(blocks, (batch, depth, height * blocksize, width * blocksize))
 
 
 @operator("SpaceToDepth")
@@ -297,5 +334,5 @@ def space_to_depth(x: Node, *, blocksize: int, mode: str = "DCR") -> Node:
     batch, channels, height, width = x.shape
     height, width = height // blocksize, width // blocksize
     blocks = reshaped(x, (batch, channels, height, blocksize, width, blocksize))
-    moved = transpose(blocks, perm={"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode])
-    return reshaped(moved, (batch, channels * blocksize**2, height, width))
+    blocks = transpose(blocks, perm={"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)}[mode])
+    return reshaped(blocks, (batch, channels * blocksize**2, height, width))

@@ -8,12 +8,15 @@ from kilnc.schedule.sketches.long_reductions import split_long_reductions
 from kilnc.schedule.sketches.shared_tile import sketch_shared_tile
 from kilnc.schedule.sketches.transforms import sketch_transform
 from kilnc.schedule.sketches.units import form_units, inline_stages
+from kilnc.schedule.sketches.updates import sketch_update
 
 __all__ = ["Chooser", "Draft", "sketch"]
 
 
 def sketch(draft: Draft) -> None:
     inline_stages(draft)
+    if sketch_update(draft):
+        return
     is_split = split_long_reductions(draft)
     units = form_units(draft)
     if is_split or not (sketch_transform(draft, units) or sketch_shared_tile(draft, units)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kilnc import dtypes, frontend, pipeline
@@ -33,13 +33,10 @@ class Job:
         target: str = "host",
         precision: str = "f32",
         threads: int | None = None,
-        backends: Sequence[str] | None = None,
         records: RecordsPath | Winners = None,
     ) -> Job:
         if precision not in ("f32", "bf16"):
             raise UnsupportedError(f"Unknown precision {precision!r}. Use 'f32' or 'bf16'.")
-        if backends is not None and backends not in ("native", ["native"], ("native",)):
-            raise UnsupportedError(f"The backends {backends!r} are not supported. Use ['native'].")
         name, bfloat16 = str(target).lower(), precision == "bf16"
         source = frontend.read_source(model)
         narrow = [dtypes.bfloat16] * bfloat16 + [dtypes.uint8] * frontend.is_quantized(source.proto)
@@ -55,6 +52,7 @@ class Job:
         values: Mapping[str, Array] | None = None,
         overridden: frozenset[str] = frozenset(),
         progress: Progress = lambda *_: None,
+        may_specialise: bool = True,
     ) -> pipeline.Compilation:
         """Raises `NeedsValues` if `values` lacks an input whose contents decide a shape."""
         folded = [
@@ -63,7 +61,7 @@ class Job:
         with compiling():
             evaluator = Evaluator(self.target.threads)
             imported = frontend.import_model(
-                self.source, self.shapes, evaluator, values, overridden
+                self.source, self.shapes, evaluator, values, overridden, may_specialise
             )
             return pipeline.compile_graph(
                 imported.graph,

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 Result = TypeVar("Result")
 
-_SERVE = "from kilnc.tuning.workers import serve; serve()"
+_SERVE = "from kilnc.workers import serve; serve()"
 
 
 class Failure(Exception):

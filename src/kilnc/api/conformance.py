@@ -1,0 +1,81 @@
+"""`kilnc.onnx_backend`: ONNX's own interface, through which its test suite drives a runtime."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend import base
+
+from kilnc.api.compiling import compile
+from kilnc.errors import InputError, UnsupportedError
+from kilnc.runtime import Model
+
+
+class _Prepared(base.BackendRep):
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Inputs are in the model's order, or by name. So are the results."""
+        if not isinstance(inputs, Mapping):
+            given, specs = (
+                [inputs] if isinstance(inputs, np.ndarray) else list(inputs),
+                self.model.inputs,
+            )
+            if len(given) != len(specs):
+                raise InputError(f"The model has {len(specs)} inputs, and is given {len(given)}.")
+            inputs = {spec.name: array for spec, array in zip(specs, given, strict=True)}
+        results = self.model.run(inputs)
+        return base.namedtupledict("Outputs", list(results))(*results.values())
+
+
+class OnnxBackend(base.Backend):
+    """Native code alone, unless `backends` is given. `compile` gets its other keywords too."""
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device.partition(":")[0] == "CPU"
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> _Prepared:
+        if not cls.supports_device(device):
+            raise UnsupportedError(f"The device {device!r} is not supported. Use 'CPU'.")
+        options = {
+            key: kwargs[key] for key in kwargs.keys() & inspect.signature(compile).parameters
+        }
+        return _Prepared(compile(model, **{"backends": ["native"], **options}))
+
+    @classmethod
+    def run_model(
+        cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
+    ) -> tuple[Any, ...]:
+        return cls.prepare(model, device, **kwargs).run(inputs)
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        feeds = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+        infos = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in feeds.items()
+        ]
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+        version = kwargs.get("opset_version", onnx.defs.onnx_opset_version())
+        graph, opset = (
+            helper.make_graph([node], "node", infos, outputs),
+            helper.make_opsetid(node.domain, version),
+        )
+        return cls.run_model(
+            helper.make_model(graph, opset_imports=[opset]), feeds, device, **kwargs
+        )

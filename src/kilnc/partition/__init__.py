@@ -1,0 +1,10 @@
+"""Which backend runs which nodes. `planning.py` has the steps in order.
+
+`survey` learns each tensor's type, `pieces` cuts models out of the whole, `candidates` lists the
+regions worth a price, `costs` and `measuring` price them, and `search` finds the cheapest cover.
+"""
+
+from kilnc.partition.costs import Estimator, register_estimator
+from kilnc.partition.planning import Request, partition
+
+__all__ = ["Estimator", "Request", "partition", "register_estimator"]

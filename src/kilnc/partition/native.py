@@ -1,0 +1,31 @@
+"""kilnc's own compiler, as one backend among the others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx
+
+from kilnc.job import Job
+from kilnc.kernels.records import Winners
+from kilnc.runtime import NativeModel
+from kilnc.runtime.backends import ANY, Backend, Pattern, Runner, Settings
+from kilnc.version import __version__
+
+
+class Native(Backend):
+    version = __version__
+
+    def patterns(self) -> Sequence[Pattern]:
+        return [Pattern(ANY, lambda site: not site.refusal)]
+
+    def load(self, model: onnx.ModelProto, settings: Settings) -> Runner:
+        compiled = compile_region(model, settings)
+        return lambda feeds: list(compiled.run(feeds).values())
+
+
+def compile_region(model: onnx.ModelProto, settings: Settings) -> NativeModel:
+    """What other regions feed it is data, however few numbers, and is not specialised on."""
+    winners = Winners(settings.winners)
+    job = Job.of(model, {}, settings.target, settings.precision, settings.threads, winners)
+    return NativeModel(job.run(may_specialise=False).artifact, settings.threads)

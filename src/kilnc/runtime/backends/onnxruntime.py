@@ -1,0 +1,86 @@
+"""ONNX Runtime's CPU provider."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+
+from kilnc.runtime.backends.files import readable
+from kilnc.runtime.backends.interface import Backend, Pattern, Runner, Settings
+
+
+class OnnxRuntime(Backend):
+    package = "onnxruntime"
+
+    def patterns(self) -> Sequence[Pattern]:
+        from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+
+        names = {f"{one.domain}.{one.name}".lstrip(".") for one in get_all_operator_schema()}
+        return list(map(Pattern, names))
+
+    def load(self, model: onnx.ModelProto, settings: Settings) -> Runner:
+        session = _session(model, settings.threads)
+        narrow = [one.name for one in model.graph.input if _is_narrow(one.type)]
+
+        def run(feeds: Mapping[str, Any]) -> Any:
+            return session.run(None, {**feeds, **{name: _to_value(feeds[name]) for name in narrow}})
+
+        def run_on_bytes(feeds: Mapping[str, Any]) -> list[Any]:
+            given = {name: _to_value(array) for name, array in feeds.items()}
+            return list(map(_to_array, session.run_with_ort_values(None, given)))
+
+        return run_on_bytes if any(_is_narrow(one.type) for one in model.graph.output) else run
+
+    def output_types(self, model: onnx.ModelProto) -> Sequence[onnx.TypeProto]:
+        """It gives the same empty shape for a scalar as for an unknown one."""
+        return [
+            helper.make_tensor_type_proto(code, output.shape or None)
+            if (code := _element(output.type))
+            else onnx.TypeProto()
+            for output in _session(model, 1).get_outputs()
+        ]
+
+
+def _session(model: onnx.ModelProto, threads: int) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # Once a run is over.
+    with readable(model) as source:
+        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def _element(spelled: str) -> int:
+    found = re.fullmatch(r"tensor\((\w+)\)", spelled)
+    return onnx.TensorProto.DataType.Value(found[1].upper()) if found else 0
+
+
+def _is_narrow(kind: onnx.TypeProto) -> bool:
+    """Whether NumPy itself lacks the type, so that only its bytes can be handed over."""
+    return kind.tensor_type.elem_type >= onnx.TensorProto.BFLOAT16
+
+
+def _to_value(array: Any) -> Any:
+    from onnxruntime import OrtValue
+
+    tensor = numpy_helper.from_array(array)
+    value, raw = (
+        OrtValue.ortvalue_from_shape_and_type(array.shape, tensor.data_type),
+        tensor.raw_data,
+    )
+    if len(raw) != value.tensor_size_in_bytes():
+        raise TypeError(f"An array of {array.dtype} cannot be handed over.")
+    ctypes.memmove(value.data_ptr(), raw, len(raw))
+    return value
+
+
+def _to_array(value: Any) -> Any:
+    raw = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    tensor = onnx.TensorProto(dims=value.shape(), data_type=value.element_type(), raw_data=raw)
+    return numpy_helper.to_array(tensor).copy()

@@ -1,0 +1,57 @@
+"""OpenVINO's CPU plugin."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from kilnc.runtime.backends.files import readable
+from kilnc.runtime.backends.interface import ANY, Backend, Pattern, Runner, Settings, Site
+
+# It computes in 32 bits at most, which would silently lose a double's digits.
+_ELEMENTS = {
+    onnx.TensorProto.DataType.Value(name)
+    for name in ("BOOL", "FLOAT", "FLOAT16", "INT8", "INT16", "INT32", "INT64", "UINT8", "UINT16")
+}
+_DOMAINS = ("", "ai.onnx", "com.microsoft", "org.openvinotoolkit")
+
+
+def _is_promising(site: Site) -> bool:
+    known = (kind for kind in (*site.inputs, *site.outputs) if kind.WhichOneof("value"))
+    return site.node.domain in _DOMAINS and all(kind.tensor_type.elem_type in _ELEMENTS for kind in known)
+
+
+class OpenVino(Backend):
+    package = "openvino"
+
+    def patterns(self) -> Sequence[Pattern]:
+        """It publishes no list of operators."""
+        return [Pattern(ANY, _is_promising)]
+
+    def load(self, model: onnx.ModelProto, settings: Settings) -> Runner:
+        import openvino
+
+        core, idle = openvino.Core(), list[Any]()
+        options = {
+            "INFERENCE_NUM_THREADS": settings.threads,
+            "INFERENCE_PRECISION_HINT": settings.precision,  # Or it would choose bf16 by itself.
+            "PERFORMANCE_HINT": "LATENCY",
+            "ENABLE_CPU_PINNING": False,  # It would pin the caller, whom other backends share.
+        }
+        with readable(model) as source:
+            compiled = core.compile_model(core.read_model(source), "CPU", options)
+        given = {one.name for one in model.graph.input}
+        names = [min(given & port.get_names()) for port in compiled.inputs]
+
+        def run(feeds: Mapping[str, Any]) -> Sequence[Any]:
+            try:
+                request = idle.pop()
+            except IndexError:
+                request = compiled.create_infer_request()
+            results = request.infer([feeds[name] for name in names], share_inputs=True).to_tuple()
+            idle.append(request)
+            return results  # type: ignore[no-any-return]
+
+        return run

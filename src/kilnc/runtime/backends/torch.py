@@ -1,0 +1,55 @@
+"""PyTorch's eager kernels, one node at a time."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import onnx
+
+from kilnc.runtime.backends.interface import Backend, Pattern, Runner, Settings
+
+_SOFT_PAUSE = 1
+
+
+class Torch(Backend):
+    package = "torch"
+
+    def patterns(self) -> Sequence[Pattern]:
+        from kilnc.runtime.backends.torch_operators import TABLE, supports
+
+        return [Pattern(name, supports) for name in TABLE]
+
+    def load(self, model: onnx.ModelProto, settings: Settings) -> Runner:
+        import torch
+
+        from kilnc.runtime.backends.torch_programs import Program
+
+        program = Program(model)
+
+        def run(feeds: Mapping[str, Any]) -> list[Any]:
+            before = torch.get_num_threads()
+            torch.set_num_threads(settings.threads)
+            try:
+                with torch.inference_mode():
+                    given = {name: torch.tensor(array) for name, array in feeds.items()}
+                    # A result may be a view of a weight, or of another result.
+                    return [result.numpy().copy() for result in program(given)]
+            finally:
+                torch.set_num_threads(before)
+
+        return run
+
+    def rest(self) -> None:
+        """OpenMP's threads would spin for milliseconds."""
+        if pause := _pause_openmp():
+            pause(_SOFT_PAUSE)
+
+
+@cache
+def _pause_openmp() -> Any:
+    import torch
+
+    return getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None)
