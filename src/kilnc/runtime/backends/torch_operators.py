@@ -45,8 +45,12 @@ def supports(site: Site) -> bool:
         inspect.signature(TABLE[node.op_type]).bind(*node.input, **attributes)
     except TypeError:
         return False
+    if "Softmax" in node.op_type and site.opset < 13:  # It then took all axes from `axis` on.
+        last = len(site.inputs[0].tensor_type.shape.dim) - 1
+        if attributes.get("axis", 1) not in (-1, last):
+            return False
     return (
-        site.opset >= (13 if "Softmax" in node.op_type else _OLDEST_OPSET)
+        site.opset >= _OLDEST_OPSET
         and all(kind.tensor_type.elem_type in _TYPES for kind in known)
         and (len(node.output) == 1 or node.op_type in ("Split", "TopK"))
         and all(
