@@ -87,7 +87,8 @@ def test_all_unsupported_operators_are_named_at_once():
     b = Builder()
     x = b.Det(b.Det(b.input("x", (2, 2)), name="det_a"), name="det_b")
     with pytest.raises(kilnc.UnsupportedError) as caught:
-        kilnc.compile(b.model(b.Fancy(b.Relu(x), name="special", domain="com.example")))
+        proto = b.model(b.Fancy(b.Relu(x), name="special", domain="com.example"))
+        kilnc.compile(proto, backends=["native"])
     assert "Det: node 'det_a' and 1 more" in str(caught.value)
     assert "com.example.Fancy: node 'special'" in str(caught.value)
 

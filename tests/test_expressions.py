@@ -45,6 +45,8 @@ def erf(x):
     [
         (te.exp, np.exp, 3e-7, 3e-45),
         (te.log, np.log, 3e-7, 0),
+        (te.sin, np.sin, 3e-7, 3e-45),
+        (te.cos, np.cos, 3e-7, 0),
         (te.tanh, np.tanh, 5e-7, 3e-45),
         (te.erf, erf, 6e-7, 3e-45),
         (te.gelu, lambda x: x * (erf(x / math.sqrt(2)) + 1) / 2, 1e-6, 5e-7),

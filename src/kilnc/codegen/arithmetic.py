@@ -56,7 +56,7 @@ def _extremum(operation: str, left: Value, right: Value) -> Value:
 
 def _double(operation: str, x: Value) -> Value:
     """Double precision goes to the C library."""
-    if operation in ("exp", "exp_negative", "log"):
+    if operation in ("exp", "exp_negative", "log", "sin", "cos"):
         return x.intrinsic(operation.removesuffix("_negative"))
     if operation == "gelu":
         return x * 0.5 * _double("erfc", x * -math.sqrt(0.5))

@@ -35,6 +35,12 @@ _TAIL = (
     *(1.0442737, 0.05207622, 0.022067893, 0.0034491045),
     *(5.642306e-06, 7.2480885e-05, -7.719312e-07, 7.1982197e-07),
 )
+# sin(r) / r as a polynomial in r**2, for |r| <= pi / 2, with a relative error of 6e-9.
+_SINE = (1.0, -0.1666666, 0.008333065, -0.00019809474, 2.6054813e-06)
+# Pi in two doubles, the first short enough that its product with a count of half turns is exact.
+_PI_HIGH = math.floor(math.pi * 2**27) / 2**27
+_PI = (_PI_HIGH, math.pi - _PI_HIGH + math.sin(math.pi))
+_LARGEST_ANGLE = 2.0**23
 
 # ln(2) in two parts, the first short enough that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
@@ -114,6 +120,22 @@ def gelu(x: Value) -> Value:
     return x * x.builder.select(x > 0.0, 1.0 - tail, tail)
 
 
+def _wave(x: Value, name: str, lead: float) -> Value:
+    """sin(x + lead * pi). Huge angles are rare, and are left to the C library."""
+    builder, angle = x.builder, x.to("fpext", "double")
+    shifted = angle * (1 / math.pi) + lead + _ROUNDER * 2**29
+    half_turns = shifted - _ROUNDER * 2**29 - lead
+    for part in _PI:
+        angle = angle - half_turns * part
+    r, sign = angle.to("fptrunc", "float"), shifted.to("bitcast", "i64").to("trunc", "i32") << 31
+    bits = (r * _polynomial(r * r, _SINE)).to("bitcast", "i32")
+    near = builder.binary("xor", bits, sign).to("bitcast", "float")
+    builder.store(near, result := builder.variable("float", x.lanes))
+    with builder.when(builder.any(is_huge := x.intrinsic("fabs") > _LARGEST_ANGLE)):
+        builder.store(builder.select(is_huge, x.intrinsic(name), near), result)
+    return builder.load(result, "float", x.lanes)
+
+
 FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "exp": exp,
     "exp_negative": exp_negative,
@@ -121,4 +143,6 @@ FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "tanh": lambda x: _odd_rational(x, *_TANH),
     "erf": lambda x: _odd_rational(x, *_ERF),
     "gelu": gelu,
+    "sin": lambda x: _wave(x, "sin", 0),
+    "cos": lambda x: _wave(x, "cos", 0.5),
 }

@@ -19,6 +19,10 @@ def _schema(node: onnx.NodeProto, opsets: Opsets) -> defs.OpSchema | None:
         return None
 
 
+def defined_attributes(node: onnx.NodeProto, opsets: Opsets) -> list[str]:
+    return list(schema.attributes) if (schema := _schema(node, opsets)) else []
+
+
 def is_function(schema: defs.OpSchema) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 

@@ -162,6 +162,8 @@ class Importer:
         extras = {"context": self.context, "outputs": len(node.output)}
         attributes = attributes_of(node)
         if unknown := sorted(set(attributes) - (entry.keywords - set(extras))):
+            if unknown[0] not in functions.defined_attributes(node, opsets):
+                raise ModelError(f"The attribute {unknown[0]!r} is not one that ONNX defines.")
             raise UnsupportedError(f"The attribute {unknown[0]!r} is not supported.")
         attributes |= {key: value for key, value in extras.items() if key in entry.keywords}
         translated = entry.translate(*arguments, **attributes)

@@ -24,11 +24,11 @@ from kilnc.frontend.importer import Importer
 from kilnc.frontend.inputs import input_shapes
 from kilnc.frontend.operators import randomness
 from kilnc.frontend.source import element_type
-from kilnc.frontend.table import type_of
+from kilnc.frontend.table import TABLE, type_of
 from kilnc.graph import Input, Node, Operation, topological
 from kilnc.graph.constants import Evaluator
 from kilnc.job import Job
-from kilnc.runtime.backends import Backend, Site
+from kilnc.runtime.backends import Backend, Settings, Site
 
 _OLDEST = 17  # An operator set that every backend reads.
 _MOST_INLINE = 256  # Elements of a weight that inference may want to look at.
@@ -183,6 +183,22 @@ class Survey:
                 if len(answer := backend.output_types(model)) == len(names):
                     yield answer
         yield [self._declared.get(name) or onnx.TypeProto() for name in names]
+        # kilnc has the operators whose ranks can depend on data, such as `If` and `Squeeze`.
+        for backend in self._backends if node.op_type not in TABLE else ():
+            with suppress(Exception):
+                yield self._tried_out(backend, model)
+
+    def _tried_out(self, backend: Backend, model: onnx.ModelProto) -> list[onnx.TypeProto]:
+        """One run shows types and ranks. What the sizes follow from, it does not."""
+        sources = {info.name: self._importer.tensor(info.name) for info in model.graph.input}
+        feeds = {
+            name: np.ones(list(map(dims.typical, x.shape)), x.dtype.numpy)
+            for name, x in sources.items()
+        }
+        return [
+            helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), [None] * x.ndim)
+            for x in backend.load(model, Settings(1))(feeds)
+        ]
 
     def model_of(self, graph: onnx.GraphProto) -> onnx.ModelProto:
         """With the oldest operator sets that mean the same, since backends lag behind."""

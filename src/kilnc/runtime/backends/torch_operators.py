@@ -291,6 +291,7 @@ TABLE: dict[str, Callable[..., Any]] = {
     "Gelu": lambda x, *, approximate="none": functional.gelu(x, approximate=approximate),
     "Gemm": _gemm,
     "GlobalAveragePool": lambda x: x.mean(list(range(2, x.ndim)), keepdim=True),
+    "GlobalMaxPool": lambda x: x.amax(list(range(2, x.ndim)), keepdim=True),
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: (x * alpha + beta).clamp(0, 1),
     "HardSwish": _unary(functional.hardswish),
     "Identity": lambda x: x,
