@@ -62,7 +62,9 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     arguments = parser.parse_args()
-    print("| Model | Call | kilnc, ms | Over ONNX Runtime | Error | Compile, s |\n" + "|---" * 6 + "|")
+    print(
+        "| Model | Call | kilnc, ms | Over ONNX Runtime | Error | Compile, s |\n" + "|---" * 6 + "|"
+    )
     for name in arguments.models:
         path, start = fetch(name, arguments.folder), time.perf_counter()
         with tempfile.TemporaryDirectory() as folder:

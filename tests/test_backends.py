@@ -112,7 +112,9 @@ def test_a_detector_with_sizes_that_another_backend_defines():
     kept = b.NonMaxSuppression(boxes, scores, [9], np.float32([0.3]), np.float32([0.6]))
     picked = b.Gather(boxes, b.Gather(kept, 2, axis=1), axis=1)
     count = b.Slice(b.Shape(kept), [0], [1])
-    proto = b.model(b.Reshape(picked, b.Concat(count, [2, 2], axis=0), allowzero=1), "x", b._name_of([1, 2]))
+    proto = b.model(
+        b.Reshape(picked, b.Concat(count, [2, 2], axis=0), allowzero=1), "x", b._name_of([1, 2])
+    )
     feeds = [{"x": normal(random, 1, n, 16) * scale} for n, scale in ((40, 1), (7, 1), (3, 0))]
     model = assert_matches_reference(proto, *feeds)
     assert [region.backend for region in model.placement] == ["native", "onnxruntime", "native"]

@@ -40,7 +40,7 @@ needs_x86 = pytest.mark.skipif(
 
 
 @needs_x86
-@pytest.mark.parametrize("name", ["format1.kiln"])
+@pytest.mark.parametrize("name", ["format1.kiln", "format2.kiln"])
 def test_a_stored_artifact_still_runs(name):
     model, ids = kilnc.load(STORED / name), np.arange(700) % 10
     product, positions = model.run({"ids": ids}).values()
@@ -48,6 +48,21 @@ def test_a_stored_artifact_still_runs(name):
     assert_close(positions, np.array(np.nonzero(ids)))
     with pytest.raises(kilnc.InputError, match="index 10, from input 'ids'"):
         model.run({"ids": ids + 1})
+
+
+def partitioned_model():
+    b = Builder()
+    square = b.Reshape(b.MatMul(b.input("x", ("n", 8)), WEIGHTS[:, :4]), [-1, 2, 2])
+    return b.model(b.Neg(b.Det(square)))
+
+
+@needs_x86
+@pytest.mark.parametrize("name", ["format2-partitioned.kiln"])
+def test_a_stored_partition_still_runs(name):
+    model = kilnc.load(STORED / name)
+    assert [region.backend for region in model.placement] == ["native", "onnxruntime", "native"]
+    expected = -np.linalg.det((TABLE @ WEIGHTS[:, :4]).reshape(-1, 2, 2))
+    assert_close(*model.run({"x": TABLE}).values(), expected, 1e-4)
 
 
 @needs_x86

@@ -27,9 +27,16 @@ def reshape(x: Tensor, *, shape: Shape) -> Tensor:
     fits = Requirement(
         dims.equal(before, after), "Cannot reshape {} elements to {}.", (before, after)
     )
-    return te.tabulate(
-        shape, lambda *at: x[dims.unflatten(dims.flatten(at, shape), x.shape)], "reshape", [fits]
-    )
+    # The last axes, where they stay as they are, are kept out of the divisions: one by a sum of
+    # sizes, such as a cache's length and the new tokens', would not simplify away again.
+    old, new = x.rank, len(shape)
+    while min(old, new) > 1 and x.shape[old - 1] == shape[new - 1]:
+        old, new = old - 1, new - 1
+
+    def element(*at: Dim) -> Expr:
+        return x[[*dims.unflatten(dims.flatten(at[:new], shape[:new]), x.shape[:old]), *at[new:]]]
+
+    return te.tabulate(shape, element, "reshape", [fits])
 
 
 def transpose(x: Tensor, *, order: tuple[int, ...]) -> Tensor:

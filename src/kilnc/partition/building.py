@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import onnx
@@ -12,6 +13,7 @@ from kilnc.frontend import protos
 from kilnc.partition.covers import Covers, Plan
 from kilnc.partition.native import compile_region
 from kilnc.partition.search import Candidate
+from kilnc.runtime import Model, NativeModel
 from kilnc.runtime.backends import NATIVE, Settings
 from kilnc.runtime.manifest import Manifest, RegionEntry, TensorEntry
 from kilnc.runtime.partitioned import Part, PartitionedModel
@@ -29,6 +31,7 @@ def describe(name: str, kind: onnx.TypeProto) -> TensorEntry:
 class Builder:
     covers: Covers
     settings: Settings
+    compile_whole: Callable[[], NativeModel]  # One native region is just a compiled model.
     _parts: dict[tuple[int, str], Part] = field(default_factory=dict)
 
     def cheapest(self) -> Plan:
@@ -50,7 +53,10 @@ class Builder:
     def _part(self, region: Candidate) -> Part:
         piece = self.covers.flow.piece(region.nodes)
         if region.backend == NATIVE:
-            model = compile_region(piece.model(), self.settings)
+            is_whole = self._is_whole(region)
+            model = (
+                self.compile_whole() if is_whole else compile_region(piece.model(), self.settings)
+            )
             manifest = model.artifact.manifest
             entry = manifest["regions"][0].copy()
             entry["inputs"], entry["outputs"] = manifest["inputs"], manifest["outputs"]
@@ -65,10 +71,14 @@ class Builder:
         )
         return Part.load(entry, [memoryview(x) for x in piece.parts()], self.settings.threads)
 
+    def _is_whole(self, region: Candidate) -> bool:
+        flow = self.covers.flow
+        return region.nodes == flow.everything and not any(x.refusal for x in flow.survey.sites)
+
     def _described(self, names: list[str]) -> list[TensorEntry]:
         return [describe(name, self.covers.flow.survey.types[name]) for name in names]
 
-    def model(self, plan: Plan, verdict: str = "") -> PartitionedModel:
+    def model(self, plan: Plan, verdict: str = "") -> Model:
         if not self.prepare(plan):
             raise PartitionError("A backend refuses its region.")
         covers, survey, parts = self.covers, self.covers.flow.survey, []
@@ -78,6 +88,10 @@ class Builder:
             entry["nodes"], entry["reason"] = names, f"{covers.reason(region)} {verdict}".strip()
             entry["seconds"] = cost if isinstance(cost, float) else None
             parts.append(replace(self._parts[key], entry=entry))
+        if (native := parts[0].native) and self._is_whole(plan[0]):
+            whole = native.artifact.manifest.copy()
+            whole["regions"] = [parts[0].entry]
+            return NativeModel(replace(native.artifact, manifest=whole), self.settings.threads)
         fed = [info.name for info in survey.inputs]
         manifest = Manifest(
             producer=f"kilnc {__version__}",

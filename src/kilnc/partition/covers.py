@@ -168,9 +168,9 @@ class Covers:
         for at, site in enumerate(flow.sites):
             results = zip(site.node.output, site.outputs, strict=True)
             untyped |= any(name and not protos.is_typed(kind) for name, kind in results) << at
-        return union(1 << at for at in members(nodes | untyped) if not flow.sources[at] & untyped) | (
-            flow.everything & ~union(offer.nodes for offer in self.offers)
-        )
+        return union(
+            1 << at for at in members(nodes | untyped) if not flow.sources[at] & untyped
+        ) | (flow.everything & ~union(offer.nodes for offer in self.offers))
 
     def _without_single(self) -> int:
         """Where candidates cover each node but do not fit together, these are to blame."""

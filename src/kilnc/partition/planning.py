@@ -23,7 +23,7 @@ from kilnc.partition.measuring import Measurer, NoReference
 from kilnc.partition.pieces import Dataflow, members
 from kilnc.partition.survey import Survey
 from kilnc.report.feeds import made_up_arrays
-from kilnc.runtime import Model
+from kilnc.runtime import Model, NativeModel
 from kilnc.runtime.backends import NATIVE, TRUSTED, Backend, Settings, find_backend
 from kilnc.runtime.model import Feeds
 from kilnc.runtime.partitioned import Interface
@@ -34,6 +34,7 @@ _SEGMENTS = 4
 _NOISE = 1.1  # Between two measurements that do not take turns.
 _HOPELESS = 2  # A backend that is so much slower alone than the plan is not raced again.
 _LEAST_GAIN = 1.03  # For which a plan of several regions, or a later backend, is preferred.
+_UNMEASURED = "Nothing is measured: the model does not run on these inputs. Give it `feeds`."
 
 
 @dataclass(frozen=True)
@@ -53,29 +54,27 @@ def partition(job: Job, request: Request, overridden: frozenset[str], progress: 
     settings = Settings(
         job.target.threads, "bf16" if job.bfloat16 else "f32", job.target.name, job.winners.by_key
     )
+
+    def compile_whole() -> NativeModel:
+        return NativeModel(job.run({}, overridden, progress, False).artifact, settings.threads)
+
+    def builder(covers: Covers) -> Builder:
+        return Builder(covers, settings, compile_whole)
+
     if request.measures:
-        trusted = sorted(
-            offers.values(), key=lambda offer: (*TRUSTED, offer.name).index(offer.name)
-        )
-        feeds = _feeds(flow, request.feeds)
+        trusted = sorted(offers.values(), key=lambda one: (*TRUSTED, one.name).index(one.name))
+        reference, feeds = _by_preference(flow, trusted), _feeds(flow, request.feeds)
         try:
-            with closing(
-                Measurer(_by_preference(flow, trusted), feeds, settings, progress)
-            ) as measurer:
-                return _by_measuring(flow, own, measurer, settings)
+            with closing(Measurer(reference, feeds, settings, progress)) as measurer:
+                return _fastest(builder(_by_measuring(flow, own, measurer)), measurer)
         except NoReference as error:
-            Builder(_by_preference(flow, own), settings).cheapest()  # That may be the real fault.
-            message = (
-                "Nothing is measured: the model does not run on these inputs. Give it `feeds`."
-            )
-            warnings.warn(f"{message} {error}", KilnWarning, stacklevel=4)
-    covers = (
-        _by_estimator(flow, own, request.estimator)
-        if request.estimator
-        else _by_preference(flow, own)
+            builder(_by_preference(flow, own)).cheapest()  # That may be the real fault.
+            warnings.warn(f"{_UNMEASURED} {error}", KilnWarning, stacklevel=4)
+    estimator = request.estimator
+    chosen = builder(
+        _by_estimator(flow, own, estimator) if estimator else _by_preference(flow, own)
     )
-    builder = Builder(covers, settings)
-    return builder.model(builder.cheapest())
+    return chosen.model(chosen.cheapest())
 
 
 def _survey(
@@ -124,28 +123,24 @@ def _consider_broadly(covers: Covers, unions: int) -> None:
         covers.consider([*offer.runs(), *offer.combinations(most)], offer)
 
 
-def _by_measuring(
-    flow: Dataflow, offers: Sequence[Offer], measurer: Measurer, settings: Settings
-) -> Model:
+def _by_measuring(flow: Dataflow, offers: Sequence[Offer], measurer: Measurer) -> Covers:
     """A measurement takes a compile, so there are few candidates, and they are large."""
     shared = candidates.segments(flow, offers, _SEGMENTS)
     shared += [1 << at for offer in offers if not offer.is_free for at in members(offer.nodes)]
-    own = {
-        offer: offer.runs() + ([] if offer.is_free else offer.combinations(_MOST_MEASURED))
-        for offer in offers
-    }
-    for (
-        offer,
-        runs,
-    ) in own.items():  # Support that comes in splinters cannot pay for its boundaries.
-        own[offer] = sorted(runs, key=int.bit_count)[-_MOST_MEASURED * (1 + (not offer.is_free)) :]
+    own = {offer: _largest_of(offer) for offer in offers}
     for nodes in itertools.chain(shared, *own.values()):
         measurer.expected.update(*flow.boundary(nodes))
     covers = Covers(flow, offers, measurer.estimate, _NOISE)
     for offer, sets in own.items():
         covers.consider(sets, offer)
     covers.consider(shared)
-    return _fastest(Builder(covers, settings), measurer)
+    return covers
+
+
+def _largest_of(offer: Offer) -> list[int]:
+    """Support that comes in splinters cannot pay for its boundaries."""
+    unions = [] if offer.is_free else offer.combinations(_MOST_MEASURED)
+    return sorted(offer.runs(), key=int.bit_count)[-_MOST_MEASURED:] + unions
 
 
 def _fastest(builder: Builder, measurer: Measurer) -> Model:

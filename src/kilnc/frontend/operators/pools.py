@@ -11,7 +11,7 @@ from kilnc.errors import UnsupportedError
 from kilnc.frontend.context import Context
 from kilnc.frontend.operators.layers import window_of
 from kilnc.frontend.operators.maths import power, root, widened
-from kilnc.frontend.operators.shapes import filled, natural_sizes, padded, reshaped
+from kilnc.frontend.operators.shapes import filled, natural_sizes, reshaped
 from kilnc.frontend.table import operator
 from kilnc.graph import Node, apply, constant
 

@@ -20,7 +20,9 @@ _DOMAINS = ("", "ai.onnx", "com.microsoft", "org.openvinotoolkit")
 
 def _is_promising(site: Site) -> bool:
     known = (kind for kind in (*site.inputs, *site.outputs) if kind.WhichOneof("value"))
-    return site.node.domain in _DOMAINS and all(kind.tensor_type.elem_type in _ELEMENTS for kind in known)
+    return site.node.domain in _DOMAINS and all(
+        kind.tensor_type.elem_type in _ELEMENTS for kind in known
+    )
 
 
 class OpenVino(Backend):

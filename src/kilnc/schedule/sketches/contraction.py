@@ -109,7 +109,7 @@ def _register_tile(form: Product, problem: Problem) -> RegisterTile:
     elif problem.rows > 1 and form.rows and not isinstance(form.rows[0].axis.extent, int):
         problem = replace(problem, rows=_ANY_ROWS)
     if form.unit.is_root and problem.broadcast and problem.rows > 1:
-        _single_out_one_row(draft, form.rows[0].axis.extent)
+        single_out_one_row(draft, form.rows[0].axis.extent)
     return draft.choose(
         f"{form.sums.name}.tile",
         options,
@@ -117,7 +117,7 @@ def _register_tile(form: Product, problem: Problem) -> RegisterTile:
     )
 
 
-def _single_out_one_row(draft: Draft, rows: dims.Dim) -> None:
+def single_out_one_row(draft: Draft, rows: dims.Dim) -> None:
     """A lone token or sample needs a wider tile to keep the machine busy. A lone pixel is rare."""
     symbols = dims.symbols([rows])
     if 0 < len(symbols) <= 2 and rows == dims.product(symbol.dim for symbol in symbols):

@@ -15,11 +15,11 @@ import itertools
 import math
 
 from kilnc import dims, te
-from kilnc.dims import Variable
+from kilnc.dims import Dim, Variable
 from kilnc.schedule.nest import Loop, Nest
 from kilnc.schedule.regions import Correspondence, corresponding_axes
 from kilnc.schedule.sketches import tiles
-from kilnc.schedule.sketches.contraction import sketch_unit
+from kilnc.schedule.sketches.contraction import single_out_one_row, sketch_unit
 from kilnc.schedule.sketches.draft import Draft, loop_of
 from kilnc.schedule.sketches.maps import WORTH_THREADS
 from kilnc.schedule.sketches.products import match_product
@@ -46,6 +46,8 @@ def sketch_shared_tile(draft: Draft, units: list[Unit]) -> bool:
         return False
     if not draft.decide(f"{output.name}.shared_tile", True):
         return False
+    if has_products and _may_decode(draft, row.axis.extent):
+        single_out_one_row(draft, row.axis.extent)
     draft.expect_many(
         row.axis.extent if has_products else dims.product(loop.axis.extent for loop in shared)
     )
@@ -77,6 +79,12 @@ def sketch_shared_tile(draft: Draft, units: list[Unit]) -> bool:
     for unit in units:
         sketch_unit(draft, unit)
     return True
+
+
+def _may_decode(draft: Draft, rows: Dim) -> bool:
+    """Whether one query may meet many keys, which are then better read in place than packed."""
+    summed = (axis.extent for stage in draft.nest.stages for axis in stage.reduce_axes)
+    return not set(dims.symbols(summed)) <= set(dims.symbols([rows]))
 
 
 def _packs_each_row(draft: Draft, unit: Unit, same: Correspondence, row: Variable) -> bool:
