@@ -13,7 +13,9 @@ from kilnc.graph import Graph, Node, algebra, idioms, quantization
 from kilnc.graph.calls import Call, KernelLibrary
 from kilnc.graph.constants import Evaluator, pack_weights, plan_weights
 from kilnc.graph.convolutions import Places, winograd_rule
+from kilnc.graph.depths import deep_product_rule
 from kilnc.graph.fusion import fuse
+from kilnc.graph.halves import widen_halves
 from kilnc.graph.integers import integer_product_rule
 from kilnc.graph.layouts import choose_layouts
 from kilnc.graph.precision import round_products
@@ -51,8 +53,9 @@ def compile_graph(
     winners: Winners = UNTUNED,
 ) -> Compilation:
     """If `literal`, quantized operators run one by one as they are defined, with no shortcuts."""
+    graph = widen_halves(graph)
     if not literal:
-        # First, since the rules below would fold factors into weights that must stay integers.
+        # Early, since the rules below would fold factors into weights that must stay integers.
         graph = rewrite(graph, quantization.EXACT_RULES)
         graph = rewrite(graph, [integer_product_rule(target)])
     graph = rewrite(graph, algebra.RULES + idioms.RULES)
@@ -64,6 +67,7 @@ def compile_graph(
     graph = rewrite(graph, [winograd_rule(target, bfloat16, winners, places)])
     if bfloat16:
         graph = round_products(graph)
+    graph = rewrite(graph, [deep_product_rule(target)])
     # Layouts come before fusion, which must know along which axes a kernel's rows lie.
     graph, placement = choose_layouts(graph)
     calls = KernelLibrary(target, winners).calls(fuse(graph, placement), placement)
