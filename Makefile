@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test export race race-int8 race-kernels race-reorders race-tuner pretrain clean
+.PHONY: demo test export race race-int8 race-kernels race-reorders race-tuner race-sizes race-partitions pretrain clean
 
 demo: $(VENV)/.product
 	$(BIN)/kilnc demo
@@ -34,6 +34,13 @@ race-reorders: $(VENV)/.product
 
 race-tuner: $(VENV)/.tune
 	$(BIN)/python benchmarks/tuning.py $(ARGS)
+
+race-sizes: $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/changing_sizes.py $(ARGS)
+
+race-partitions: $(VENV)/.benchmarks
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	$(BIN)/python benchmarks/partitioning.py $(ARGS)
 
 pretrain: $(VENV)/.tune
 	$(BIN)/python benchmarks/pretrain.py --records $(VENV)/pretraining.sqlite $(ARGS)
