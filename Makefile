@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test export race race-int8 race-kernels race-reorders race-tuner race-sizes race-partitions pretrain clean
+.PHONY: demo test export race race-int8 race-kernels race-reorders race-tuner race-pruned race-sizes race-partitions pretrain clean
 
 demo: $(VENV)/.product
 	$(BIN)/kilnc demo
@@ -25,6 +25,9 @@ race: $(VENV)/.backends
 race-int8: $(VENV)/.benchmarks
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python benchmarks/int8.py $(ARGS)
+
+race-pruned: $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/pruning.py $(ARGS)
 
 race-kernels: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/expressions.py $(ARGS)

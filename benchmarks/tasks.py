@@ -1,4 +1,4 @@
-"""What int8 models are calibrated and scored on. No sample serves for both.
+"""What compressed models are calibrated and scored on. No sample serves for both.
 
 The data is not part of this project. Its folder holds:
 
@@ -79,9 +79,14 @@ def _tokenizer(model: Model) -> Callable[[str], Feeds]:
     return tokenize
 
 
-def _sentences(tokenize: Callable[[str], Feeds], folder: Path) -> list[Feeds]:
-    rows = _rows(folder / "sst2-train-2000.tsv")[:CALIBRATION_SAMPLES]
-    return [tokenize(row["sentence"]) for row in rows]
+def _sentences(
+    tokenize: Callable[[str], Feeds], folder: Path, count: int | None = CALIBRATION_SAMPLES
+) -> list[Feeds]:
+    return [tokenize(row["sentence"]) for row in _rows(folder / "sst2-train-2000.tsv")[:count]]
+
+
+def training_sentences(model: Model, folder: Path) -> list[Feeds]:
+    return _sentences(_tokenizer(model), folder, None)
 
 
 def _sentiment(model: Model, folder: Path) -> Task:

@@ -76,14 +76,7 @@ class Choices:
 
     def explanation(self) -> list[dict[str, str]]:
         return [
-            {
-                "tensor": use.tensor,
-                "consumer": use.consumer.name if use.consumer else "",
-                "type": use.role,
-                "stage": stage,
-                "method": str(rule),
-                "rule": rule.place,
-            }
+            use.explained(stage, rule)
             for use, choice in self.by_use.items()
             for stage, rule in choice.rules.items()
         ]

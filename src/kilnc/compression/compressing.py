@@ -3,133 +3,281 @@
 from __future__ import annotations
 
 import math
+import os
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import onnx
 
 from kilnc import frontend
-from kilnc.compression import budget, plans, quantizer
+from kilnc.compression import plans
 from kilnc.compression.accuracy import Judge, Metric
+from kilnc.compression.chain import Chain, Distiller, in_float, warn_if_ruined
+from kilnc.compression.checkpoints import Checkpoints
 from kilnc.compression.choices import Choices
-from kilnc.compression.configuration import read_strategies
+from kilnc.compression.configuration import Configuration
+from kilnc.compression.distillation.losses import Losses
 from kilnc.compression.documents import Document
-from kilnc.compression.methods import QUANTIZER
-from kilnc.compression.network import Network, compile_model
+from kilnc.compression.methods import DISTILLER, PRUNER, QUANTIZER
+from kilnc.compression.network import Network
 from kilnc.compression.opsets import LEAST_OPSET, with_recent_opset
-from kilnc.compression.plans import Plan, QuantizerPlan
+from kilnc.compression.padding import unpadded
+from kilnc.compression.plans import Plan, PrunerPlan, QuantizerPlan
+from kilnc.compression.pruning.pruner import Pruner, check_density
 from kilnc.compression.results import Compressed, stored_bytes
 from kilnc.compression.samples import Data, Samples, read_samples
+from kilnc.compression.search import Budget, Trial
 from kilnc.compression.writing import write_model
-from kilnc.errors import (
-    BudgetError,
-    ConfigurationError,
-    InputError,
-    KilnWarning,
-    ModelError,
-    UnsupportedError,
-)
+from kilnc.errors import BudgetError, ConfigurationError, InputError, KilnWarning, ModelError
 from kilnc.frontend.protos import opset_of
 from kilnc.kernels import Progress
-from kilnc.report.racing import race, relative_error
-from kilnc.runtime import NativeModel
 from kilnc.runtime.pool import thread_count
 
-_CHECKED_BATCHES = 8
-_ALARMING_ERROR = 0.3
-_TIMED_ROUNDS = 5
+AUTO = "auto"
 
 
 def compress(
     model: frontend.ModelSource,
     data: Data | None = None,
     config: Document | None = None,
-    prune: float | None = None,
+    prune: float | Literal["auto"] | None = None,
     quantize: bool = True,
     distill: bool = False,
     max_drop: float | None = None,
     *,
+    max_latency: float | None = None,
+    max_size: float | None = None,
     metric: Metric | None = None,
     score_data: Data | None = None,
     plan: Document | None = None,
+    checkpoints: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     progress: Progress = lambda *_: None,
 ) -> Compressed:
-    """Quantize a model to int8.
+    """Prune a model, distil it and quantize it to int8, or any of those.
 
     Args:
         model: As for `compile`. It is never changed.
         data: An `.npz` file or a dictionary with an array for each input, samples along the first
             axis; or feeds to iterate over. An array named `labels` holds the right classes.
-        config: Strategies, as a YAML or JSON file or as Python data.
-        prune: Not available.
-        quantize: Must be true.
-        distill: Not available.
+        config: Strategies, as a YAML or JSON file or as Python data. A section for the pruner or
+            for the distiller turns that on.
+        prune: The share of channels and heads to keep, or `"auto"` to find it from a budget.
+        quantize: False leaves the model in float.
+        distill: Whether to train the pruned model, or else the quantized one, on `data`.
         max_drop: The most points of accuracy to lose. Sensitive layers are kept in float.
+        max_latency: The most seconds for a call on the first batch. It implies `prune="auto"`.
+        max_size: The most bytes, likewise.
         metric: Given the outputs by name and the labels, a score where 1.0 is a hundred points.
             By default top-1 on the labels, or failing those agreement with the original.
-        score_data: What accuracy is measured on. By default, if there is a `max_drop` or a
+        score_data: What accuracy is measured on. By default, if there is a budget or a
             `metric`, every second batch of `data`, which then does not calibrate.
-        plan: One to apply instead of calibrating. Then no data is needed.
+        plan: One to apply instead of deciding. Then only a refit and distillation need data.
+        checkpoints: A folder for finished stages. The same call again resumes from it.
         threads: As for `compile`.
 
     Raises:
-        BudgetError: Nothing short of the original model stays within `max_drop`.
+        BudgetError: No model that was tried stays within the budget.
         KilnError: The model, the data, the configuration or the plan is wrong.
     """
-    _check_options(data, config, prune or distill, quantize, max_drop, metric, plan)
+    limits, configuration = Budget(max_drop, max_latency, max_size), Configuration(config)
+    distill = distill or configuration.has(DISTILLER)
+    searches = (isinstance(prune, str) and prune == AUTO) or (max_latency, max_size) != (None, None)
+    density = _density(prune, configuration, searches)
+    _check_budget(limits, searches, metric)
+    if plan is not None and (configuration.has(QUANTIZER) or density is not None):
+        raise ConfigurationError("A plan has everything decided. Give it or a configuration.")
+    if not (quantize or plan or density):
+        raise ConfigurationError("Without quantization or pruning there is nothing to do.")
+    if data is None and (distill or searches or (quantize and plan is None)):
+        raise InputError("Calibration needs data. Give some, or a plan to apply.")
+
     source = frontend.read_source(model)
-    is_scored = max_drop is not None or metric is not None
-    samples, scored = _split(source.proto, data, score_data, is_scored, calibrates=plan is None)
+    is_scored = limits != Budget() or metric is not None
+    learns = plan is None or distill
+    samples, scored = _split(source.proto, data, score_data, is_scored, calibrates=learns)
     network = open_network(source, threads, samples or scored)
-    run = _Run(network, source, samples or scored, scored, progress)
-    choices = Choices(network, read_strategies(config, QUANTIZER))
-    judge = Judge(run.original, scored, metric, choices.agreement, progress) if scored else None
-    if plan is not None:
-        decided = plans.read_plan(plan, network).quantizer
-    elif samples is not None and any(choice.encoding for choice in choices.by_use.values()):
-        decided = quantizer.decide(choices, samples, progress)
-    else:
+    given = None if plan is None else plans.read_plan(plan, network)
+    chain = Chain(
+        source, network, configuration, samples, scored, progress, Checkpoints.at(checkpoints)
+    )
+    choices = Choices(network, configuration.strategies(QUANTIZER))
+    quantizes = quantize and (given is None or given.quantizer is not None)
+    if quantizes and not given and not any(one.encoding for one in choices.by_use.values()):
         raise ModelError(_nothing_to_quantize(network))
-    if judge is not None:
-        decided = run.score(decided, judge, max_drop)
-    result = run.finish(decided, choices.explanation() if plan is None else [])
-    if run.shortfall:
-        raise BudgetError(run.shortfall, result)
+    pruner, distiller = _learners(chain, 1 if given and given.pruner else density, distill)
+    if pruner and not pruner.groups:
+        if not (searches and quantizes and prune is None):
+            raise ModelError(pruner.why_nothing_goes())
+        pruner = None
+    if scored:
+        chain.judge = Judge(chain.original, scored, metric, choices.agreement, progress)
+
+    best = chain.searched(pruner, quantizes, limits) if searches else None
+    proto, pruning, rounding = _run_stages(chain, pruner, quantizes, distiller, given, best, limits)
+    explanation = [
+        *(pruner.explanation() if pruner and not given else ()),
+        *(distiller.losses.explanation() if distiller else ()),
+        *(choices.explanation() if quantizes and not given else ()),
+    ]
+    result = _finish(chain, proto, Plan.of(network, pruning, rounding), explanation)
+    if shortfall := _shortfall(chain, limits, best):
+        raise BudgetError(shortfall, result)
     return result
 
 
-def explain(model: frontend.ModelSource, config: Document | None = None) -> list[dict[str, str]]:
+def explain(
+    model: frontend.ModelSource,
+    config: Document | None = None,
+    prune: float | Literal["auto"] | None = None,
+    quantize: bool = True,
+    distill: bool = False,
+) -> list[dict[str, str]]:
     """The rule that governs each tensor at each stage. It takes no data."""
-    network = open_network(frontend.read_source(model), None, None)
-    return Choices(network, read_strategies(config, QUANTIZER)).explanation()
+    network, given = open_network(frontend.read_source(model), None, None), Configuration(config)
+    rows = []
+    if density := _density(prune, given, False):
+        rows += Pruner(network, given.strategies(PRUNER), density, None).explanation(has_data=True)
+    if distill or given.has(DISTILLER):
+        rows += Losses(network, given.strategies(DISTILLER)).explanation()
+    return rows + (Choices(network, given.strategies(QUANTIZER)).explanation() if quantize else [])
 
 
-def _check_options(
-    data: object,
-    config: object,
-    trains: object,
-    quantize: bool,
-    max_drop: object,
-    metric: object,
-    plan: object,
-) -> None:
-    if trains:
-        raise UnsupportedError("Pruning and distillation are not available. Only int8 is.")
-    if not quantize:
-        raise ConfigurationError("Without quantization there is nothing to do.")
-    if data is None and plan is None:
-        raise InputError("Calibration needs data. Give some, or a plan to apply.")
-    if config is not None and plan is not None:
-        raise ConfigurationError("A plan has everything decided. Give it or a configuration.")
-    if max_drop is not None and not (isinstance(max_drop, Real) and math.isfinite(max_drop)):
-        raise ConfigurationError(f"The most to drop must be a number of points, not {max_drop!r}.")
+def _density(prune: object, configuration: Configuration, searches: bool) -> float | None:
+    """For the groups that no strategy selects. None if there is no pruning."""
+    if prune is None:
+        return 1 if searches or configuration.has(PRUNER) else None
+    return 1 if isinstance(prune, str) and prune == AUTO else check_density(prune)
+
+
+def _check_budget(limits: Budget, searches: bool, metric: object) -> None:
+    drop = limits.drop
+    if drop is not None and not (isinstance(drop, Real) and math.isfinite(drop)):
+        raise ConfigurationError(f"The most to drop must be a number of points, not {drop!r}.")
+    for noun, most in ("latency", limits.seconds), ("size", limits.size):
+        if most is not None and not (isinstance(most, Real) and 0 < most < math.inf):
+            raise ConfigurationError(f"The most {noun} must be a positive number, not {most!r}.")
+    if searches and limits == Budget():
+        raise ConfigurationError(
+            "To find the density takes a budget: of accuracy, latency or size."
+        )
     if metric is not None and not callable(metric):
         raise ConfigurationError("The metric must be a function of the outputs and the labels.")
+
+
+def _learners(
+    chain: Chain, density: float | None, distill: bool
+) -> tuple[Pruner | None, Distiller | None]:
+    if density is None and not distill:
+        return None, None
+    network, configuration = (
+        Network(chain.network.source, chain.network.threads),
+        chain.configuration,
+    )
+    samples = chain.samples and unpadded(chain.samples, network)
+    if chain.checkpoints.folder:
+        chain.checkpoints = chain.checkpoints.after(
+            chain.network.fingerprint, samples and samples.digest()
+        )
+    pruner = distiller = None
+    if density:
+        pruner = Pruner(network, configuration.strategies(PRUNER), density, samples, chain.progress)
+    if distill and samples:
+        distiller = Distiller(network, configuration, samples)
+    return pruner, distiller
+
+
+def _run_stages(
+    chain: Chain,
+    pruner: Pruner | None,
+    quantizes: bool,
+    distiller: Distiller | None,
+    given: Plan | None,
+    best: Trial | None,
+    limits: Budget,
+) -> tuple[onnx.ModelProto, PrunerPlan | None, QuantizerPlan | None]:
+    network, proto, selections = chain.network, None, {}
+    pruning, rounding = (given.pruner, given.quantizer) if given else (None, None)
+    if pruner:
+        if pruning and pruning.refit and not pruner.samples:
+            warnings.warn(
+                "Without data, the pruned layers are not refitted.", KilnWarning, stacklevel=3
+            )
+        proto, pruning = chain.pruned(pruner, pruner.decide(best.point.counts) if best else pruning)
+        selections = pruner.selections(pruning)
+        if distiller and pruning.groups:
+            proto = chain.distilled("distilled", proto, distiller, selections)
+        network = chain.network_of(proto)
+    if not quantizes:
+        return proto or write_model(network, QuantizerPlan()), pruning, None
+    if rounding:
+        plans.check_fit(rounding, network, "The plan")
+    rounding = rounding or chain.calibrated(network)
+    if chain.judge:
+        kept = in_float(network, rounding, best.point) if best else []
+        if limits.drop is not None and not best:
+            kept = chain.within(network, rounding, limits.drop)
+        chain.facts["kept_in_float"], rounding = kept, rounding.without(kept)
+    proto = chain.quantized(network, rounding)
+    if distiller and (distiller.options.quantized or "distilled" not in chain.stages):
+        proto = chain.distilled("distilled in int8", proto, distiller, selections)
+    return proto, pruning, rounding
+
+
+def _shortfall(chain: Chain, limits: Budget, best: Trial | None) -> str:
+    if not (accuracy := chain.facts.get("accuracy")):
+        return ""
+    accuracy["max_drop"] = limits.drop
+    accuracy["met"] = limits.drop is None or accuracy["drop"] <= limits.drop
+    if best and best.excess(limits) > 1:
+        return (
+            "The budget cannot be met. The nearest model takes "
+            f"{best.seconds * 1e3:.3g} ms and {best.size / 1e6:.3g} MB."
+        )
+    if accuracy["met"]:
+        return ""
+    kept = len(chain.facts.get("kept_in_float", ()))
+    return (
+        f"The budget of {limits.drop:g} points cannot be met. The least drop reached was "
+        f"{accuracy['drop']:.2f}, from {accuracy['before']:.2f} in {accuracy['measure']}, with "
+        f"{kept} of {kept + chain.facts['quantized_nodes']} nodes kept in float."
+    )
+
+
+def _finish(
+    chain: Chain, proto: onnx.ModelProto, plan: Plan, explanation: list[dict[str, str]]
+) -> Compressed:
+    facts, stages, judge = chain.facts, list(chain.stages.values()), chain.judge
+    last = stages[-1]
+    facts["quantized_nodes"] = len(plan.quantizer.nodes) if plan.quantizer else 0
+    facts["bytes"], facts["stages"] = (
+        {"before": stored_bytes(chain.source), "after": last["bytes"]},
+        stages,
+    )
+    if "output_error" in last:
+        facts["output_error"] = last["output_error"]
+        warn_if_ruined(last["output_error"], plan.pruner is not None)
+    if judge:
+        facts["accuracy"] = {
+            "measure": judge.measure,
+            "samples": judge.samples.count,
+            "before": judge.baseline,
+            "after": judge.baseline - last["drop"],
+            "drop": last["drop"],
+        }
+
+    def measure() -> dict[str, Any]:
+        if not chain.models:
+            return facts
+        timed = chain.race({"before": chain.original, **chain.models})
+        for row in stages:
+            row["seconds"] = timed.seconds(row["stage"])
+        seconds = {"before": timed.seconds("before"), "after": last["seconds"]}
+        return {**facts, "seconds": seconds, "speedup": timed.speedup(last["stage"], "before")}
+
+    return Compressed(proto, plan.to_json(), explanation, _source=chain.source, _measure=measure)
 
 
 def open_network(source: frontend.Source, threads: int | None, samples: Samples | None) -> Network:
@@ -167,105 +315,3 @@ def _split(
     if samples is None or len(samples) < 1 + calibrates:
         raise InputError("Accuracy is measured on data that did not calibrate. Give more batches.")
     return (samples[::2], samples[1::2]) if calibrates else (None, samples)
-
-
-@dataclass
-class _Run:
-    network: Network
-    source: frontend.Source
-    samples: Samples | None
-    scored: Samples | None
-    progress: Progress
-    facts: dict[str, Any] = field(default_factory=dict)
-    shortfall: str = ""
-
-    def compiled(self, source: frontend.Source) -> NativeModel:
-        assert self.samples is not None
-        self.progress("Compiling", 0, 1)
-        return compile_model(source, self.samples.shapes, self.network.threads)
-
-    @cached_property
-    def original(self) -> NativeModel:
-        return self.compiled(self.source)
-
-    def score(self, plan: QuantizerPlan, judge: Judge, max_drop: float | None) -> QuantizerPlan:
-        """The plan, less the nodes that the budget keeps in float."""
-        assert self.samples is not None
-        tried: dict[frozenset[str], float] = {}
-
-        def drop(kept: Sequence[str]) -> float:
-            if (key := frozenset(kept)) not in tried:
-                proto = write_model(self.network, plan.without(key))
-                model = self.compiled(frontend.Source(proto, "The compressed model"))
-                tried[key] = round(judge.baseline - judge.points(model), 9)
-            return tried[key]
-
-        kept: list[str] | None = []
-        if max_drop is not None and not drop([]) <= max_drop:
-            errors = budget.sensitivities(self.network, plan, self.samples, self.progress)
-            kept = budget.fewest_in_float(list(errors), lambda kept: drop(kept) <= max_drop)
-            self.facts["sensitivities"] = errors
-        met = kept is not None
-        if kept is None:
-            best = min(tried, key=lambda key: (tried[key], len(key)))
-            kept = [name for name in plan.nodes if name in best]
-            self.shortfall = (
-                f"The budget of {max_drop:g} points cannot be met. The least drop reached was "
-                f"{drop(kept):.2f}, from {judge.baseline:.2f} in {judge.measure}, with "
-                f"{len(kept)} of {len(plan.nodes)} nodes kept in float."
-            )
-        self.facts["kept_in_float"] = kept
-        self.facts["accuracy"] = {
-            "measure": judge.measure,
-            "samples": judge.samples.count,
-            "before": judge.baseline,
-            "after": judge.baseline - drop(kept),
-            "drop": drop(kept),
-            "max_drop": max_drop,
-            "met": met,
-        }
-        return plan.without(kept)
-
-    def finish(self, plan: QuantizerPlan, explanation: list[dict[str, str]]) -> Compressed:
-        proto = write_model(self.network, plan)
-        written = frontend.Source(proto, "The compressed model")
-        facts = {
-            "quantized_nodes": len(plan.nodes),
-            "bytes": {"before": stored_bytes(self.source), "after": stored_bytes(written)},
-            **self.facts,
-        }
-        calls = {}
-        if self.samples:
-            models = {"before": self.original, "after": self.compiled(written)}
-            facts["output_error"] = _check_outputs(models, self.scored or self.samples)
-            feeds = self.samples.first.feeds
-            calls = {name: lambda one=one: one.run(feeds) for name, one in models.items()}
-
-        def measure() -> dict[str, Any]:
-            if not calls:
-                return facts
-            timed = race(calls, _TIMED_ROUNDS)
-            seconds = {name: timed.seconds(name) for name in calls}
-            return {**facts, "seconds": seconds, "speedup": timed.speedup("after", over="before")}
-
-        whole = Plan(format=plans.FORMAT, fingerprint=self.network.fingerprint, quantizer=plan)
-        return Compressed(
-            proto, whole.to_json(), explanation, _source=self.source, _measure=measure
-        )
-
-
-def _check_outputs(models: dict[str, NativeModel], samples: Samples) -> float:
-    """The relative error on a few batches, with a warning if it is beyond what int8 should cost."""
-    few = samples[:: -(-len(samples) // _CHECKED_BATCHES)]
-    runs = (
-        {name: list(m.run(batch.feeds).values()) for name, m in models.items()} for batch in few
-    )
-    error = sum(relative_error(run["after"], run["before"]) for run in runs) / len(few)
-    if not error <= _ALARMING_ERROR:
-        warnings.warn(
-            f"The compressed model's outputs are {error:.0%} off. Track it to see where, or give "
-            "it an accuracy budget.",
-            KilnWarning,
-            stacklevel=4,
-        )
-    return error

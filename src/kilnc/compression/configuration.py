@@ -7,8 +7,8 @@ from typing import Annotated, Any
 
 import pydantic
 
-from kilnc.compression.documents import Document, Strict, read_document, validated
-from kilnc.compression.methods import TOOLS, Tool
+from kilnc.compression.documents import Document, Schema, Strict, read_document, validated
+from kilnc.compression.methods import DISTILLER, PRUNER, QUANTIZER, TOOLS, Tool
 from kilnc.errors import ConfigurationError, unknown
 
 SELECTORS = ("marks", "tensor_names", "tensor_ids", "op_types", "op_names")
@@ -41,29 +41,65 @@ class Strategy(Strict):
         return self
 
     @property
+    def names(self) -> list[object]:
+        """Of its methods."""
+        return [
+            next((x for key, x in given.items() if str(key).lower() == "method_name"), "")
+            if isinstance(given, Mapping)
+            else given
+            for given in self.methods.values()
+        ]
+
+    @property
     def selector(self) -> str:
         return next((selector for selector in SELECTORS if getattr(self, selector)), "default")
 
 
-def read_strategies(config: Document | None, tool: Tool) -> dict[str, Strategy]:
-    """Those for `tool`, in order, each under the words that say where it is written.
+class Configuration:
+    """A section is named after its tool. Other strategies go to the tool with their methods."""
 
-    They are in a section named after the tool. A configuration for one tool may leave that out.
-    """
-    content, label = read_document({} if config is None else config, "configuration")
-    if content is None:
-        raise ConfigurationError(f"{label} is empty.")
-    if isinstance(content, Mapping):
-        sections = _sections(content, [*_LISTS, *TOOLS], label)
-        own = [key for key in (*_LISTS, tool.name) if key in sections]
-        content = _only(sections, own, label)
-    if isinstance(content, Mapping):
-        sections = _sections(content, list(_LISTS), f"{label}, in {tool.name}")
-        content = _only(sections, list(sections), label)
-    if not isinstance(content, list | tuple):
-        raise ConfigurationError(f"{label} should hold a list of strategies, not {content!r}.")
-    places = {f"{label}, strategy {number}": one for number, one in enumerate(content, 1)}
-    return {place: validated(Strategy, one, place) for place, one in places.items()}
+    def __init__(self, config: Document | None, usual: Tool = QUANTIZER) -> None:
+        content, self._label = read_document({} if config is None else config, "configuration")
+        if content is None:
+            raise ConfigurationError(f"{self._label} is empty.")
+        self._strategies: dict[str, dict[str, Strategy]] = {}
+        self._options: dict[str, Any] = {}
+        sections = {_LISTS[0]: content}
+        if isinstance(content, Mapping):
+            sections = _sections(content, [*_LISTS, *TOOLS], self._label)
+        _only(sections, [key for key in (*_LISTS, usual.name) if key in sections], self._label)
+        for key, section in sections.items():
+            if key in TOOLS:
+                self._strategies.setdefault(key, {}).update(self._read(section, key))
+                continue
+            for place, strategy in self._read(section, "").items():
+                owners = (
+                    x for x in (usual, PRUNER, DISTILLER) if all(map(x.knows, strategy.names))
+                )
+                self._strategies.setdefault(next(owners, usual).name, {})[place] = strategy
+
+    def _read(self, section: Any, tool: str) -> dict[str, Strategy]:
+        label = f"{self._label}, in {tool}" if tool in ("pruner", "distiller") else self._label
+        if isinstance(section, Mapping) or (tool and section is None):
+            known = [*_LISTS, *["options"] * (tool == DISTILLER.name)]
+            parts = _sections(section or {}, known, f"{self._label}, in {tool or 'strategies'}")
+            self._options[tool] = parts.pop("options", None)
+            section = _only(parts, list(parts), label)
+        if not isinstance(section, list | tuple):
+            raise ConfigurationError(f"{label} should hold a list of strategies, not {section!r}.")
+        places = {f"{label}, strategy {number}": one for number, one in enumerate(section, 1)}
+        return {place: validated(Strategy, one, place) for place, one in places.items()}
+
+    def has(self, tool: Tool) -> bool:
+        return tool.name in self._strategies
+
+    def strategies(self, tool: Tool) -> dict[str, Strategy]:
+        """In order, each under the words that say where it is written."""
+        return self._strategies.get(tool.name, {})
+
+    def options(self, tool: Tool, schema: type[Schema]) -> Schema:
+        label = f"{self._label}, in the {tool.name}'s options"
+        return validated(schema, self._options.get(tool.name) or {}, label)
 
 
 def _sections(content: Mapping[Any, Any], known: list[str], label: str) -> dict[str, Any]:

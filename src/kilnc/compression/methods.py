@@ -61,6 +61,12 @@ class Tool:
             raise ConfigurationError(unknown("stage", name, [*self.stages, "default"]))
         return stage
 
+    def knows(self, name: object) -> bool:
+        try:
+            return bool(self.method(str(name)))
+        except ConfigurationError:
+            return False
+
     def method(self, name: str) -> Method:
         """`name`, or `style.name`. A style that lacks the method falls back on the default one."""
         style, _, bare = name.lower().rpartition(".")
@@ -93,8 +99,12 @@ QUANTIZER = Tool(
     },
 )
 TRACKER = Tool("tracker", {"track": 2}, "track", {"save_compared": "relative_error"})
-TOOLS = {"quantizer": QUANTIZER, "tracker": TRACKER}
-_VERBS = {"quantize": "quantizer", "track": "tracker"}
+PRUNER = Tool("pruner", {"prune": 0, "rank": 1, "refit": 0}, "rank")
+DISTILLER = Tool(
+    "distiller", {"distill": 2}, "distill", {"lp": "loss_lp_norm", "kl": "loss_kl_divergence"}
+)
+TOOLS = {tool.name: tool for tool in (QUANTIZER, PRUNER, DISTILLER, TRACKER)}
+_VERBS = {"quantize": "quantizer", "prune": "pruner", "distill": "distiller", "track": "tracker"}
 
 
 def find_tool(name: str) -> Tool:
@@ -110,7 +120,7 @@ def register_method(
     """A decorator that lets strategies call a function `name`, or `style.name`.
 
     Args:
-        tool: `"quantizer"` or `"tracker"`.
+        tool: `"quantizer"`, `"pruner"`, `"distiller"` or `"tracker"`.
         name: Registering a name again replaces its function.
         style: A namespace. Methods that it lacks are taken from the default one.
         stage: Which question the function answers. For the quantizer the default is `calibrate`,

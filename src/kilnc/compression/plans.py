@@ -15,7 +15,7 @@ from kilnc.compression.network import Network
 from kilnc.dtypes import Array
 from kilnc.errors import ConfigurationError, unknown
 
-FORMAT = 1
+FORMAT = 2  # It adds the pruner. A plan without that is still written as 1.
 
 _LEAST_SCALE = 1e-18  # Products of two scales, and reciprocals, stay well inside float32.
 _Factor = Annotated[float, pydantic.Field(ge=1e-30, le=1e30)]
@@ -80,10 +80,34 @@ class QuantizerPlan(Strict):
         return QuantizerPlan(nodes=kept, outputs=self.outputs)
 
 
+class GroupPlan(Strict):
+    units: int
+    kept: Annotated[list[int], pydantic.Field(min_length=1)]
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> GroupPlan:
+        if len(set(self.kept) & set(range(self.units))) != len(self.kept):
+            raise ValueError(f"What is kept must be different numbers from 0 to {self.units - 1}.")
+        return self
+
+
+class PrunerPlan(Strict):
+    groups: dict[str, GroupPlan] = pydantic.Field(default={})
+    refit: dict[str, pydantic.PositiveFloat] = pydantic.Field(default={})  # Each layer's damping.
+
+
 class Plan(Strict):
     format: int
     fingerprint: str
-    quantizer: QuantizerPlan
+    pruner: PrunerPlan | None = None
+    quantizer: QuantizerPlan | None = None  # Of the model once it is pruned.
+
+    @staticmethod
+    def of(network: Network, pruner: PrunerPlan | None, quantizer: QuantizerPlan | None) -> Plan:
+        version = FORMAT if pruner else 1
+        return Plan(
+            format=version, fingerprint=network.fingerprint, pruner=pruner, quantizer=quantizer
+        )
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True, exclude_none=True)
@@ -113,11 +137,18 @@ def read_plan(given: Document, network: Network) -> Plan:
             f"{label} is for another model: its fingerprint is {plan.fingerprint}, and this "
             f"model's is {network.fingerprint}. Give the model that it was made from."
         )
+    if not (plan.pruner or plan.quantizer):
+        raise ConfigurationError(f"{label} has neither a quantizer nor a pruner.")
+    if plan.quantizer and not plan.pruner:
+        check_fit(plan.quantizer, network, label)
+    return plan
+
+
+def check_fit(plan: QuantizerPlan, network: Network, label: str) -> None:
     try:
-        _check_fit(plan.quantizer, network)
+        _check_fit(plan, network)
     except ConfigurationError as error:
         raise ConfigurationError(f"{label}: {error}") from None
-    return plan
 
 
 def _check_fit(plan: QuantizerPlan, network: Network) -> None:

@@ -22,7 +22,7 @@ from kilnc.compression.statistics import Channels, Distribution, Histogram
 from kilnc.compression.strategies import EXIT, Rule, Use
 from kilnc.dims import typical
 from kilnc.dtypes import Array
-from kilnc.errors import ConfigurationError, InputError, ModelError
+from kilnc.errors import ConfigurationError, InputError
 from kilnc.kernels import Progress
 
 _ENOUGH_VALUES = 1 << 16  # For a histogram, if they come from enough batches too.
@@ -144,7 +144,7 @@ def _factors(network: Network, tap: _Tap) -> list[float] | None:
         return None
     assert tap.channels is not None
     matrices = [
-        arithmetic.by_channel(_finite(network, layer), layer)
+        arithmetic.by_channel(arithmetic.finite(network, layer), layer)
         .transpose(0, 2, 1, 3)
         .reshape(len(tap.channels.low), -1)
         for layer in tap.layers
@@ -158,32 +158,13 @@ def _factors(network: Network, tap: _Tap) -> list[float] | None:
     return None if set(factors) == {1} else factors
 
 
-def _finite(network: Network, layer: Layer) -> Array:
-    weights = network.value(layer.weights)
-    if not np.isfinite(weights).all():
-        raise ModelError(
-            f"The weights {layer.weights!r} have infinity or NaN. Have a strategy skip them."
-        )
-    return weights
-
-
-def _checked(rule: Rule, given: Any, count: int) -> Array:
-    try:
-        values = np.asarray(given, np.float64)
-    except (TypeError, ValueError):
-        values = np.array(np.nan)
-    if values.shape != (count,) or not np.isfinite(values).all():
-        raise ConfigurationError(f"{rule.place}: {rule} must give {count} finite numbers.")
-    return values
-
-
 def _per_channel(rule: Rule, given: Any, channels: Channels) -> list[float]:
-    values: list[float] = numbers(_checked(rule, given, len(channels.low)))
+    values: list[float] = numbers(rule.checked(given, len(channels.low)))
     return values
 
 
 def _range(rule: Rule, seen: Distribution) -> Array:
-    ends = _checked(rule, rule(seen), 2)
+    ends = rule.checked(rule(seen), 2)
     if ends[0] > ends[1]:
         raise ConfigurationError(f"{rule.place}: {rule} must give the lowest value first.")
     return ends
@@ -203,7 +184,7 @@ def _activation_grid(tap: _Tap | None, choice: Choice) -> Grid:
 def _weight_grid(network: Network, name: str, factors: list[float] | None, choice: Choice) -> Grid:
     assert choice.encoding is not None
     layer, encoding, rule = network.layers[name], choice.encoding, choice.rules["calibrate"]
-    weights = arithmetic.smoothed(_finite(network, layer), layer, factors)
+    weights = arithmetic.smoothed(arithmetic.finite(network, layer), layer, factors)
     rows = np.moveaxis(weights, layer.output_axis, 0)
     rows = np.sort(rows.reshape(len(rows) if encoding.per_channel else 1, -1))
     symmetric, counts = encoding.symmetric is not False, np.ones(rows.shape[1])

@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
+import xxhash
 
 from kilnc import archives, dtypes, frontend
 from kilnc.dtypes import Array
@@ -66,18 +67,25 @@ class Samples:
     def count(self) -> int:
         return sum(batch.size for batch in self)
 
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128()
+        for array in (array for batch in self for array in batch.feeds.values()):
+            digest.update(repr(array.shape).encode() + array.tobytes())
+        return digest.hexdigest()
+
 
 class Spool:
     """Dictionaries of arrays, kept in a temporary file."""
 
     def __init__(self, items: Iterable[Arrays]) -> None:
-        self._names: list[tuple[str, ...]] = []
+        self._items: list[tuple[int, tuple[str, ...]]] = []  # Where each begins, and its names.
         try:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)
+            names: tuple[str, ...] = ()
             for arrays in items:
-                names = tuple(arrays)
-                self._names.append(self._names[-1] if self._names[-1:] == [names] else names)
+                names = names if names == tuple(arrays) else tuple(arrays)
+                self._items.append((self._file.tell(), names))
                 for array in arrays.values():
                     np.lib.format.write_array(self._file, array, allow_pickle=False)
         except OSError as error:
@@ -86,13 +94,13 @@ class Spool:
                 "Set TMPDIR to a folder with room."
             ) from None
 
+    def __getitem__(self, number: int) -> Arrays:
+        position, names = self._items[number]
+        self._file.seek(position)
+        return {name: np.lib.format.read_array(self._file) for name in names}
+
     def __iter__(self) -> Iterator[Arrays]:
-        position = 0
-        for names in self._names:
-            self._file.seek(position)
-            arrays = {name: np.lib.format.read_array(self._file) for name in names}
-            position = self._file.tell()
-            yield arrays
+        return map(self.__getitem__, range(len(self._items)))
 
 
 def read_samples(data: Data, proto: onnx.ModelProto) -> Samples:

@@ -10,8 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from kilnc.compression.configuration import Strategy
 from kilnc.compression.methods import Method, Tool
+from kilnc.dtypes import Array
 from kilnc.errors import ConfigurationError, unknown
 
 _TYPES = {
@@ -56,6 +59,16 @@ class Use:
     def id(self) -> str:
         return f"{self.tensor}-c-{self.consumer.name}" if self.consumer else self.tensor
 
+    def explained(self, stage: str, rule: Rule) -> dict[str, str]:
+        return {
+            "tensor": self.tensor,
+            "consumer": self.consumer.name if self.consumer else "",
+            "type": self.role,
+            "stage": stage,
+            "method": str(rule),
+            "rule": rule.place,
+        }
+
     def names(self, selector: str, type_: str) -> tuple[str, ...]:
         """What it answers to under a selector and a tensor type, the more specific first."""
         if (self.role == "mark") != (selector == "marks"):
@@ -90,6 +103,16 @@ class Rule:
     def __call__(self, *given: Any) -> Any:
         assert self.method.function is not None
         return self.method.function(*given, **self.arguments)
+
+    def checked(self, given: Any, count: int) -> Array:
+        """What it gave, which must be so many numbers."""
+        try:
+            values = np.asarray(given, np.float64)
+        except (TypeError, ValueError):
+            values = np.array(np.nan)
+        if values.shape != (count,) or not np.isfinite(values).all():
+            raise ConfigurationError(f"{self.place}: {self} must give {count} finite numbers.")
+        return values
 
     def __str__(self) -> str:
         listed = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())

@@ -14,7 +14,7 @@ import numpy as np
 
 from kilnc import frontend
 from kilnc.compression import scores  # noqa: F401  (it registers methods)
-from kilnc.compression.configuration import Strategy, read_strategies
+from kilnc.compression.configuration import Configuration, Strategy
 from kilnc.compression.documents import Document
 from kilnc.compression.methods import TRACKER
 from kilnc.compression.network import Network
@@ -55,7 +55,7 @@ def track(
     sources = frontend.read_source(original), frontend.read_source(compressed)
     samples = read_samples(data, sources[0].proto)
     before, after = (Network(one, thread_count(threads), samples.shapes) for one in sources)
-    strategies = read_strategies(config, TRACKER)
+    strategies = Configuration(config, TRACKER).strategies(TRACKER)
     if tensors is not None:
         names = [tensors] if isinstance(tensors, str) else list(tensors)
         named = {"The tensors": Strategy(methods={"tensor": "relative_error"}, tensor_names=names)}

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from kilnc.compression.network import Layer
+from kilnc import dims
+from kilnc.compression.network import Layer, Network
 from kilnc.compression.plans import Grid
 from kilnc.dtypes import Array
+from kilnc.errors import ModelError
 
 
 def by_channel(weights: Array, layer: Layer) -> Array:
@@ -40,3 +42,26 @@ def mean_response(weights: Array, layer: Layer, means: Array) -> Array:
     """For each output: what `weights` make of an input whose channels are all at their means."""
     response: Array = (by_channel(weights, layer) * _of_channels(means, layer)).sum((2, 3))
     return response.ravel()
+
+
+def finite(network: Network, layer: Layer) -> Array:
+    weights = network.value(layer.weights)
+    if not np.isfinite(weights).all():
+        raise ModelError(
+            f"The weights {layer.weights!r} have infinity or NaN. Have a strategy skip them."
+        )
+    return weights
+
+
+def bias_after(network: Network, name: str, outputs: int) -> tuple[str, str] | None:
+    """The Add that alone reads a MatMul, and the constant that it adds to each output."""
+    (result,) = network.nodes[name].output
+    readers = network.readers[result]
+    if network.nodes[name].op_type != "MatMul" or len(readers) != 1 or result in network.outputs:
+        return None
+    adder = network.nodes[readers[0]]
+    for bias in filter(network.is_parameter, adder.input if adder.op_type == "Add" else ()):
+        shape = network.tensors[bias].shape
+        if shape[-1:] == (outputs,) and dims.product(shape) == outputs:
+            return readers[0], bias
+    return None

@@ -11,7 +11,6 @@ from collections.abc import Hashable
 import numpy as np
 import onnx
 
-from kilnc import dims
 from kilnc.compression import weights as arithmetic
 from kilnc.compression.editing import Editor
 from kilnc.compression.network import Layer, Network, attributes
@@ -158,7 +157,7 @@ class _Writer(Editor):
             for attribute in node.attribute:
                 if attribute.name == "beta":
                     attribute.f = 1
-        elif may_fold and (found := _bias_after(network, name, len(shift))):
+        elif may_fold and (found := arithmetic.bias_after(network, name, len(shift))):
             adder, bias = found
             self._biases[adder] = (
                 bias,
@@ -192,17 +191,3 @@ class _Writer(Editor):
             steps = self.add("Sub", [steps, rows(zero, "zero_point")], self.fresh(steps))
         self.add("Mul", [steps, rows(scale, "scale")], result)
         self.nodes[-1].name = node.name or self.nodes[-1].name
-
-
-def _bias_after(network: Network, name: str, outputs: int) -> tuple[str, str] | None:
-    """The Add that alone reads a MatMul, and the constant that it adds to each output."""
-    (result,) = network.nodes[name].output
-    readers = network.readers[result]
-    if network.nodes[name].op_type != "MatMul" or len(readers) != 1 or result in network.outputs:
-        return None
-    adder = network.nodes[readers[0]]
-    for bias in filter(network.is_parameter, adder.input if adder.op_type == "Add" else ()):
-        shape = network.tensors[bias].shape
-        if shape[-1:] == (outputs,) and dims.product(shape) == outputs:
-            return readers[0], bias
-    return None

@@ -55,6 +55,12 @@ def kernel_uses(model: NativeModel, feeds: Feeds | None = None) -> list[KernelUs
     return list(uses.values())
 
 
+def step_seconds(model: NativeModel, feeds: Feeds) -> list[tuple[list[str], float]]:
+    """The nodes of each launch, and its time."""
+    pairs = zip(model.variant["steps"], _median_times(model, feeds)[0], strict=True)
+    return [(step["nodes"], seconds) for step, seconds in pairs if step["kind"] == "launch"]
+
+
 def _median_times(model: NativeModel, feeds: Feeds) -> tuple[list[float], dict[str, int]]:
     _, sizes = model.time_steps(feeds)
     runs: list[list[float]] = []

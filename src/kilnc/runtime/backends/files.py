@@ -20,6 +20,12 @@ def assemble(parts: Sequence[bytes | memoryview]) -> onnx.ModelProto:
     return model
 
 
+def take_apart(model: onnx.ModelProto) -> list[bytes]:
+    (bare := onnx.ModelProto()).CopyFrom(model)
+    del bare.graph.initializer[:]
+    return [part.SerializeToString() for part in (bare, *model.graph.initializer)]
+
+
 @contextmanager
 def readable(model: onnx.ModelProto) -> Iterator[bytes | str]:
     """Its bytes, or if it is too large for that a path, with its weights moved out beside it."""

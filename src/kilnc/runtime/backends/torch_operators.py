@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
@@ -23,6 +23,7 @@ from kilnc.runtime.backends.interface import Site
 Integers = Sequence[int]
 
 _OLDEST_OPSET = 11
+_SEVERAL_OUTPUTS = ("DynamicQuantizeLinear", "Split", "TopK")
 _TYPES: dict[int, torch.dtype] = {
     onnx.TensorProto.DataType.Value(name.upper()): getattr(torch, name)
     for name in ("bool", "float", "double", "float16", "uint8", "int8", "int16", "int32", "int64")
@@ -38,26 +39,24 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     }
 
 
-def supports(site: Site) -> bool:
-    node, attributes = site.node, attributes_of(site.node)
-    known = (kind for kind in (*site.inputs, *site.outputs) if kind.WhichOneof("value"))
+def takes(node: onnx.NodeProto, table: Mapping[str, Callable[..., Any]]) -> bool:
+    attributes, only = attributes_of(node), _ONLY.get(node.op_type, {})
     try:
-        inspect.signature(TABLE[node.op_type]).bind(*node.input, **attributes)
-    except TypeError:
+        inspect.signature(table[node.op_type]).bind(*node.input, **attributes)
+    except (KeyError, TypeError):
         return False
-    if "Softmax" in node.op_type and site.opset < 13:  # It then took all axes from `axis` on.
+    has_outputs = len(node.output) == 1 or node.op_type in _SEVERAL_OUTPUTS
+    return has_outputs and all(attributes.get(key, usual) == usual for key, usual in only.items())
+
+
+def supports(site: Site) -> bool:
+    if "Softmax" in site.operator and site.opset < 13:  # It then took all axes from `axis` on.
         last = len(site.inputs[0].tensor_type.shape.dim) - 1
-        if attributes.get("axis", 1) not in (-1, last):
+        if attributes_of(site.node).get("axis", 1) not in (-1, last):
             return False
-    return (
-        site.opset >= _OLDEST_OPSET
-        and all(kind.tensor_type.elem_type in _TYPES for kind in known)
-        and (len(node.output) == 1 or node.op_type in ("Split", "TopK"))
-        and all(
-            attributes.get(key, usual) == usual
-            for key, usual in _ONLY.get(node.op_type, {}).items()
-        )
-    )
+    known = (kind for kind in (*site.inputs, *site.outputs) if kind.WhichOneof("value"))
+    has_types = all(kind.tensor_type.elem_type in _TYPES for kind in known)
+    return site.opset >= _OLDEST_OPSET and has_types and takes(site.node, TABLE)
 
 
 def _listed(given: Tensor | None, attribute: Integers = ()) -> list[int]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import onnx
 import torch
@@ -16,17 +17,27 @@ from kilnc.runtime.backends.torch_operators import TABLE, attributes_of
 class Program:
     """The nodes must be in an order in which they can run. Those of constants run only once."""
 
-    def __init__(self, model: onnx.ModelProto) -> None:
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        outputs: Sequence[str] = (),
+        variables: Container[str] = (),
+        table: Mapping[str, Callable[..., Any]] = TABLE,
+    ) -> None:
+        """It gives the model's outputs unless others are named. `variables` are weights to feed."""
         graph = model.graph
-        self.constants = {x.name: torch.tensor(numpy_helper.to_array(x)) for x in graph.initializer}
-        self._outputs, self._steps = [one.name for one in graph.output], []
-        last_reader = {name: node for node in graph.node for name in node.input}
-        for node in graph.node:
-            function = partial(TABLE[node.op_type], **attributes_of(node))
+        stored = (x for x in graph.initializer if x.name not in variables)
+        self.constants = {x.name: torch.tensor(numpy_helper.to_array(x)) for x in stored}
+        self._outputs = outputs or [one.name for one in graph.output]
+        self._steps: list[tuple[Any, list[str], list[str], set[str]]] = []
+        nodes = list(graph.node)
+        last_reader = {name: node for node in nodes for name in node.input}
+        for node in nodes:
+            function = partial(table[node.op_type], **attributes_of(node))
             spent = {x for x in node.input if x and last_reader[x] is node} - {*self._outputs}
             step = function, list(node.input), list(node.output), spent
             if all(name in self.constants for name in node.input if name):
-                _run(self.constants, *step)
+                _run(self.constants, *step[:-1], spent - {x for one in self._steps for x in one[1]})
             else:
                 self._steps.append(step)
 

@@ -1,0 +1,106 @@
+"""Prune the suite and race it against itself; or compress DistilBERT and score each stage."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import tempfile
+import time
+import warnings
+from functools import partial
+from pathlib import Path
+
+import onnx
+from suite import DEFAULT_FOLDER, select
+
+import kilnc
+from kilnc.report.peers import start_peer
+from kilnc.report.racing import ROUNDS, TOLERANCES, race, relative_error
+
+
+def compiled(model: object, feeds: dict, arguments: argparse.Namespace) -> kilnc.Model:
+    shapes = {name: array.shape for name, array in feeds.items()}
+    return kilnc.compile(model, shapes, threads=arguments.threads)
+
+
+def speedup(new: kilnc.Model, old: kilnc.Model, feeds: dict, rounds: int) -> float:
+    calls = {"new": partial(new.run, feeds), "old": partial(old.run, feeds)}
+    return race(calls, rounds).speedup("new", over="old")
+
+
+def race_suite(arguments: argparse.Namespace) -> None:
+    """By the weights alone: which channels go makes no difference to the speed."""
+    print("| Model | Groups | Share of the bytes left | Times as fast |\n|---|---|---|---|")
+    gains = []
+    for entry in select(arguments.models):
+        path, feeds = entry.path(arguments.folder), entry.feeds()
+        result = kilnc.compress(path, prune=arguments.density, quantize=False)
+        onnx.checker.check_model(result.model, full_check=True)
+        small, whole = (compiled(one, feeds, arguments) for one in (result.model, path))
+        with tempfile.TemporaryDirectory() as folder:
+            result.save(saved := Path(folder, "model.onnx"))
+            expected = start_peer("onnxruntime", saved, feeds, arguments.threads)()
+        if not relative_error(list(small.run(feeds).values()), expected) <= TOLERANCES["f32"]:
+            raise SystemExit(f"kilnc and ONNX Runtime disagree on the pruned {entry.name}.")
+        gains.append(speedup(small, whole, feeds, arguments.rounds))
+        groups, size = len(result.report["pruned_groups"]), result.report["bytes"]
+        cells = f"{groups} | {size['after'] / size['before']:.2f} | {gains[-1]:.2f}"
+        print(f"| {entry.name} | {cells} |", flush=True)
+    print(f"\nGeometric mean {statistics.geometric_mean(gains):.2f}, least {min(gains):.2f}.")
+
+
+def score_stages(arguments: argparse.Namespace) -> None:
+    """Each run resumes from the last, so the minutes add up to those of one that does it all."""
+    from tasks import load_task, training_sentences
+
+    (entry,) = select(["distilbert"])
+    path, task = entry.path(arguments.folder, symbolic=True), load_task(entry, arguments.data)
+    data, feeds = training_sentences(entry, arguments.data), entry.feeds()
+    whole, seconds = compiled(path, feeds, arguments), 0.0
+
+    def points(model: kilnc.Model) -> float:
+        return task.score(lambda own: next(iter(model.run(own).values())))
+
+    print(f"{task.measure} is {points(whole):.2f} in the original.\n")
+    print("| Once | Minutes so far | Points | Times as fast |\n|---|---|---|---|")
+    stages = {"refitted": (False, False), "distilled": (False, True), "quantized": (True, True)}
+    with tempfile.TemporaryDirectory() as folder:
+        for stage, (quantize, distill) in stages.items():
+            start = time.perf_counter()
+            result = kilnc.compress(
+                *(
+                    path,
+                    data,
+                    arguments.config if distill else None,
+                    arguments.density,
+                    quantize,
+                    distill,
+                ),
+                checkpoints=arguments.checkpoints or folder,
+                threads=arguments.threads,
+            )
+            seconds += time.perf_counter() - start
+            small = compiled(result.model, feeds, arguments)
+            gain = speedup(small, whole, feeds, arguments.rounds)
+            print(
+                f"| {stage} | {seconds / 60:.1f} | {points(small):.2f} | {gain:.2f} |", flush=True
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", help="default: the whole suite")
+    parser.add_argument("--data", type=Path, help="score DistilBERT instead; see tasks.py")
+    parser.add_argument("--density", type=float, default=0.75)
+    parser.add_argument("--config", type=Path, help="for the distiller")
+    parser.add_argument("--checkpoints", type=Path)
+    parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "The compressed model's outputs")
+    score_stages(arguments) if arguments.data else race_suite(arguments)
+
+
+if __name__ == "__main__":
+    main()

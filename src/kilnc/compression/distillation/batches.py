@@ -1,0 +1,61 @@
+"""The order of training. Samples of one shape are stacked, so none is ever padded."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kilnc.compression.network import Network
+from kilnc.compression.samples import Arrays, Samples, Spool
+
+_MOST_HELD_OUT = 128
+
+Step = list[list[int]]  # Batches that are stacked, and stacks whose gradients are added up.
+
+
+class Batches:
+    def __init__(self, samples: Samples, network: Network, size: int) -> None:
+        self._feeds, self._size = Spool(batch.feeds for batch in samples), size
+        self._sizes = [batch.size for batch in samples]
+        self._shapes = [tuple(x.shape[1:] for x in batch.feeds.values()) for batch in samples]
+        ends = [*samples.first.feeds, *filter(network.is_activation, network.outputs)]
+        firsts = {network.tensors[name].shape[:1] for name in ends}
+        self.stacks = len(firsts) == 1 and not isinstance(next(iter(firsts.pop()), 0), int)
+        order = np.random.default_rng(0).permutation(len(samples)).tolist()
+        held = min(len(order) // 10, math.ceil(_MOST_HELD_OUT / self._sizes[0]))
+        self._trained = order[held:]
+        self.held_out = self._stacked(order[:held] or order)
+
+    def _stacked(self, numbers: Sequence[int]) -> Step:
+        alike: dict[object, list[int]] = defaultdict(list)
+        for number in numbers:
+            alike[self._shapes[number]].append(number)
+        most = max(self._size // self._sizes[0], 1) if self.stacks else 1
+        return [own[at : at + most] for own in alike.values() for at in range(0, len(own), most)]
+
+    def count(self, stack: list[int]) -> int:
+        return sum(self._sizes[number] for number in stack)
+
+    def epoch(self, number: int) -> list[Step]:
+        random, steps = np.random.default_rng(number), list[Step]([[]])
+        stacks = self._stacked(random.permutation(self._trained).tolist())
+        for at in random.permutation(len(stacks)):
+            if sum(map(self.count, steps[-1])) >= self._size:
+                steps.append([])
+            steps[-1].append(stacks[at])
+        return steps
+
+    def forever(self) -> Iterator[Step]:
+        return itertools.chain.from_iterable(map(self.epoch, itertools.count()))
+
+    def feeds(self, stack: list[int]) -> Arrays:
+        first, *others = (self._feeds[number] for number in stack)
+        if not others:
+            return first
+        return {
+            name: np.concatenate([x, *(one[name] for one in others)]) for name, x in first.items()
+        }

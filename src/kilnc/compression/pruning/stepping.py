@@ -1,0 +1,49 @@
+"""Running a model a few nodes at a time, on all the data. What is still needed waits on disk."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from onnx import numpy_helper
+
+from kilnc import frontend
+from kilnc.compression.network import compile_model
+from kilnc.compression.samples import Arrays, Samples, Spool
+from kilnc.dtypes import Array
+from kilnc.job import Job
+from kilnc.kernels import compiling
+from kilnc.partition.candidates import stretch
+from kilnc.partition.pieces import Dataflow
+from kilnc.partition.survey import Survey
+from kilnc.runtime.backends import NATIVE
+from kilnc.target import find_target
+
+
+class Stepper:
+    def __init__(self, source: frontend.Source, samples: Samples, threads: int) -> None:
+        with compiling():
+            job = Job(source, samples.shapes, find_target("host", threads))
+            self._survey = Survey(job, [], frozenset())
+        self._flow = Dataflow(self._survey, lambda _: frozenset([NATIVE]))
+        self._threads, self._done = threads, 0
+        self._values = Spool(batch.feeds for batch in samples)
+        self.order = {site.node.output[0]: at for at, site in enumerate(self._flow.sites)}
+
+    def assign(self, weight: str, value: Array) -> None:
+        """For the nodes that have yet to run."""
+        self._survey.weights[weight] = numpy_helper.from_array(value, weight)
+
+    def before(self, result: str, tensor: str) -> Iterator[Array]:
+        """Runs up to the node that makes `result`, and gives its operand `tensor` by batches."""
+        flow, end = self._flow, self.order[result]
+        if end > self._done:
+            piece = flow.piece(stretch(self._done, end)).model()
+            model = compile_model(frontend.Source(piece, "The model"), {}, self._threads)
+            needed, _ = flow.boundary(stretch(end, len(flow.sites)))
+
+            def advanced(values: Arrays) -> Arrays:
+                values |= model.run({spec.name: values[spec.name] for spec in model.inputs})
+                return {name: values[name] for name in needed}
+
+            self._values, self._done = Spool(map(advanced, self._values)), end
+        return (values[tensor] for values in self._values)
