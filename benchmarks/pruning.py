@@ -63,7 +63,10 @@ def score_stages(arguments: argparse.Namespace) -> None:
 
     print(f"{task.measure} is {points(whole):.2f} in the original.\n")
     print("| Once | Minutes so far | Points | Times as fast |\n|---|---|---|---|")
-    stages = {"refitted": (False, False), "distilled": (False, True), "quantized": (True, True)}
+    stages = {"refitted": (False, False)} | (
+        {"distilled": (False, True)} if arguments.distill else {}
+    )
+    stages["quantized"] = True, arguments.distill
     with tempfile.TemporaryDirectory() as folder:
         for stage, (quantize, distill) in stages.items():
             start = time.perf_counter()
@@ -92,6 +95,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", help="default: the whole suite")
     parser.add_argument("--data", type=Path, help="score DistilBERT instead; see tasks.py")
     parser.add_argument("--density", type=float, default=0.75)
+    parser.add_argument("--distill", action="store_true")
     parser.add_argument("--config", type=Path, help="for the distiller")
     parser.add_argument("--checkpoints", type=Path)
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER)

@@ -23,7 +23,7 @@ from kilnc.compression.documents import Document
 from kilnc.compression.methods import DISTILLER, PRUNER, QUANTIZER
 from kilnc.compression.network import Network
 from kilnc.compression.opsets import LEAST_OPSET, with_recent_opset
-from kilnc.compression.padding import unpadded
+from kilnc.compression.padding import stacked, unpadded
 from kilnc.compression.plans import Plan, PrunerPlan, QuantizerPlan
 from kilnc.compression.pruning.pruner import Pruner, check_density
 from kilnc.compression.results import Compressed, stored_bytes
@@ -183,7 +183,8 @@ def _learners(
         )
     pruner = distiller = None
     if density:
-        pruner = Pruner(network, configuration.strategies(PRUNER), density, samples, chain.progress)
+        joined = samples and stacked(samples, network)
+        pruner = Pruner(network, configuration.strategies(PRUNER), density, joined, chain.progress)
     if distill and samples:
         distiller = Distiller(network, configuration, samples)
     return pruner, distiller

@@ -1,8 +1,8 @@
-"""Taking the padding off batches of tokens. It costs most of the time, and teaches nothing."""
+"""Recutting data to learn from. Padding costs most of the time, and teaches nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from kilnc.errors import InputError
 from kilnc.report.racing import relative_error
 
 _TOLERANCE = 1e-3
+_MOST_STACKED = 32
+_FULL_BATCH = 1 << 16  # Elements.
 
 
 def unpadded(samples: Samples, network: Network) -> Samples:
@@ -64,3 +66,38 @@ def _is_mask(network: Network, name: str, samples: Samples) -> bool:
             return False
         pads |= not ones.all()
     return pads
+
+
+def can_stack(network: Network, samples: Samples) -> bool:
+    """Whether one open size leads the shapes of all inputs and outputs."""
+    ends = [*samples.first.feeds, *filter(network.is_activation, network.outputs)]
+    first, *others = {network.tensors[name].shape[:1] for name in ends}
+    return not others and bool(first) and not isinstance(first[0], int)
+
+
+def stack(parts: Sequence[Arrays]) -> Arrays:
+    if len(parts) == 1:
+        return parts[0]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+
+def stacked(samples: Samples, network: Network) -> Samples:
+    """Small batches of one shape are joined. A call for each would mostly wait for the weights."""
+    if not can_stack(network, samples):
+        return samples
+
+    def joined(parts: list[Batch]) -> Batch:
+        return Batch(stack([x.feeds for x in parts]), None, sum(x.size for x in parts))
+
+    def read() -> Iterator[Batch]:
+        waiting: dict[object, list[Batch]] = {}
+        for batch in samples:
+            shapes = tuple(array.shape for array in batch.feeds.values())
+            (alike := waiting.setdefault(shapes, [])).append(batch)
+            elements = sum(array.size for array in batch.feeds.values())
+            if len(alike) * batch.size >= _MOST_STACKED or len(alike) * elements >= _FULL_BATCH:
+                yield joined(waiting.pop(shapes))
+        yield from map(joined, waiting.values())
+
+    count = sum(1 for _ in read())
+    return samples if count == len(samples) else Samples(read, count, {})

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kilnc.compression.network import Network
+from kilnc.compression.padding import can_stack, stack
 from kilnc.compression.samples import Arrays, Samples, Spool
 
 _MOST_HELD_OUT = 128
@@ -22,9 +23,7 @@ class Batches:
         self._feeds, self._size = Spool(batch.feeds for batch in samples), size
         self._sizes = [batch.size for batch in samples]
         self._shapes = [tuple(x.shape[1:] for x in batch.feeds.values()) for batch in samples]
-        ends = [*samples.first.feeds, *filter(network.is_activation, network.outputs)]
-        firsts = {network.tensors[name].shape[:1] for name in ends}
-        self.stacks = len(firsts) == 1 and not isinstance(next(iter(firsts.pop()), 0), int)
+        self.stacks = can_stack(network, samples)
         order = np.random.default_rng(0).permutation(len(samples)).tolist()
         held = min(len(order) // 10, math.ceil(_MOST_HELD_OUT / self._sizes[0]))
         self._trained = order[held:]
@@ -37,8 +36,8 @@ class Batches:
         most = max(self._size // self._sizes[0], 1) if self.stacks else 1
         return [own[at : at + most] for own in alike.values() for at in range(0, len(own), most)]
 
-    def count(self, stack: list[int]) -> int:
-        return sum(self._sizes[number] for number in stack)
+    def count(self, numbers: list[int]) -> int:
+        return sum(self._sizes[number] for number in numbers)
 
     def epoch(self, number: int) -> list[Step]:
         random, steps = np.random.default_rng(number), list[Step]([[]])
@@ -52,10 +51,5 @@ class Batches:
     def forever(self) -> Iterator[Step]:
         return itertools.chain.from_iterable(map(self.epoch, itertools.count()))
 
-    def feeds(self, stack: list[int]) -> Arrays:
-        first, *others = (self._feeds[number] for number in stack)
-        if not others:
-            return first
-        return {
-            name: np.concatenate([x, *(one[name] for one in others)]) for name, x in first.items()
-        }
+    def feeds(self, numbers: list[int]) -> Arrays:
+        return stack([self._feeds[number] for number in numbers])
