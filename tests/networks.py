@@ -6,6 +6,11 @@ from support import Builder, normal
 random = np.random.default_rng(0)
 
 
+def reseed():
+    """For tests whose margins must not depend on which others ran first."""
+    random.bit_generator.state = np.random.default_rng(0).bit_generator.state
+
+
 def weight(*shape):
     return normal(random, *shape) / np.float32(
         np.sqrt(shape[0] if len(shape) == 2 else np.prod(shape[1:]))

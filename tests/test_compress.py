@@ -182,7 +182,7 @@ def test_the_source_is_never_overwritten(tmp_path):
 def test_a_model_too_large_for_one_file_keeps_its_weights_beside_it(
     compressed, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(results, "_LARGEST_FILE", 100)
+    monkeypatch.setattr(results, "LARGEST_FILE", 100)
     compressed.save(tmp_path / "m.onnx")
     assert (tmp_path / "m.onnx.data").exists()
     whole, split = (
@@ -205,7 +205,7 @@ def test_a_saved_plan_gives_the_same_model_and_can_be_edited(compressed, tmp_pat
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda plan, nodes: plan.update(format=2), "Upgrade kilnc"),
+        (lambda plan, nodes: plan.update(format=99), "Upgrade kilnc"),
         (lambda plan, nodes: nodes.update(haed={}), "Did you mean 'head'"),
         (lambda plan, nodes: nodes["stem"]["tensors"]["image"].update(scale=0), "image.scale"),
         (lambda plan, nodes: nodes["stem"]["tensors"]["image"].update(zero_point=256), "0 to 255"),

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
-from networks import encoder, images, residual_network, tokens, weight
+from networks import encoder, images, reseed, residual_network, tokens, weight
 from onnx import numpy_helper
 from support import Builder, assert_close, assert_matches_reference, normal, pick, reference
 
@@ -18,6 +18,11 @@ from kilnc.target import find_target
 
 LANES = find_target().lanes
 pytestmark = pytest.mark.filterwarnings("ignore:The compressed model's outputs")
+
+
+@pytest.fixture(autouse=True)
+def same_weights():
+    reseed()
 
 
 def section(density, *others, **selector):

@@ -94,6 +94,18 @@ def test_a_stored_plan_still_applies(name):
     assert_close(ours, TABLE @ weights @ weights.T, tolerance=0.02)
 
 
+@pytest.mark.filterwarnings("ignore::kilnc.KilnWarning")
+@pytest.mark.parametrize("name", ["format2.plan.json"])
+def test_a_stored_plan_still_prunes(name):
+    proto, weights = planned_model()
+    result = kilnc.compress(proto, plan=STORED / name)
+    assert result.plan == json.loads((STORED / name).read_text())
+    left = weights[:, result.plan["pruner"]["groups"]["first"]["kept"]]
+    (ours,) = kilnc.compile(result.model).run({"x": TABLE}).values()
+    assert left.shape == (8, 3)
+    assert_close(ours, TABLE @ left @ left.T, tolerance=0.03)
+
+
 @pytest.mark.parametrize("name", ["format1.sqlite", "format1.jsonl"])
 def test_stored_records_still_open(name, tmp_path):
     if name.endswith(".jsonl"):

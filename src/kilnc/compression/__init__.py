@@ -3,7 +3,7 @@
 Start with `compressing.py`. *Strategies* state intent: `strategies.py` finds the rule that governs
 each tensor, and `methods.py` the function that it names. `quantizer.py` follows them with data, and
 decides a *plan*. `writing.py` makes the new model from the plan alone. `pruning/` and
-`distillation/` come before that in `chain.py`, and `search.py` picks amounts for a budget.
+`distillation/` come before that in `chain.py`, and `amounts/` suits them to a budget.
 """
 
 from kilnc.compression.choices import Encoding

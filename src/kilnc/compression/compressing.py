@@ -7,17 +7,20 @@ import os
 import warnings
 from dataclasses import replace
 from numbers import Real
-from typing import Any, Literal
+from typing import Literal
 
 import onnx
 
 from kilnc import frontend
 from kilnc.compression import plans
 from kilnc.compression.accuracy import Judge, Metric
-from kilnc.compression.chain import Chain, Distiller, in_float, warn_if_ruined
+from kilnc.compression.amounts.search import Budget, Trial
+from kilnc.compression.amounts.trying import find_amounts, in_float
+from kilnc.compression.chain import Chain
 from kilnc.compression.checkpoints import Checkpoints
 from kilnc.compression.choices import Choices
 from kilnc.compression.configuration import Configuration
+from kilnc.compression.distillation.distiller import Distiller
 from kilnc.compression.distillation.losses import Losses
 from kilnc.compression.documents import Document
 from kilnc.compression.methods import DISTILLER, PRUNER, QUANTIZER
@@ -26,9 +29,9 @@ from kilnc.compression.opsets import LEAST_OPSET, with_recent_opset
 from kilnc.compression.padding import stacked, unpadded
 from kilnc.compression.plans import Plan, PrunerPlan, QuantizerPlan
 from kilnc.compression.pruning.pruner import Pruner, check_density
-from kilnc.compression.results import Compressed, stored_bytes
+from kilnc.compression.reporting import finish, shortfall
+from kilnc.compression.results import Compressed
 from kilnc.compression.samples import Data, Samples, read_samples
-from kilnc.compression.search import Budget, Trial
 from kilnc.compression.writing import write_model
 from kilnc.errors import BudgetError, ConfigurationError, InputError, KilnWarning, ModelError
 from kilnc.frontend.protos import opset_of
@@ -115,16 +118,16 @@ def compress(
     if scored:
         chain.judge = Judge(chain.original, scored, metric, choices.agreement, progress)
 
-    best = chain.searched(pruner, quantizes, limits) if searches else None
+    best = find_amounts(chain, pruner, quantizes, limits) if searches else None
     proto, pruning, rounding = _run_stages(chain, pruner, quantizes, distiller, given, best, limits)
     explanation = [
         *(pruner.explanation() if pruner and not given else ()),
         *(distiller.losses.explanation() if distiller else ()),
         *(choices.explanation() if quantizes and not given else ()),
     ]
-    result = _finish(chain, proto, Plan.of(network, pruning, rounding), explanation)
-    if shortfall := _shortfall(chain, limits, best):
-        raise BudgetError(shortfall, result)
+    result = finish(chain, proto, Plan.of(network, pruning, rounding), explanation)
+    if message := shortfall(chain, limits, best):
+        raise BudgetError(message, result)
     return result
 
 
@@ -172,10 +175,8 @@ def _learners(
 ) -> tuple[Pruner | None, Distiller | None]:
     if density is None and not distill:
         return None, None
-    network, configuration = (
-        Network(chain.network.source, chain.network.threads),
-        chain.configuration,
-    )
+    network = Network(chain.network.source, chain.network.threads)  # Its open sizes stay open.
+    configuration = chain.configuration
     samples = chain.samples and unpadded(chain.samples, network)
     if chain.checkpoints.folder:
         chain.checkpoints = chain.checkpoints.after(
@@ -199,7 +200,7 @@ def _run_stages(
     best: Trial | None,
     limits: Budget,
 ) -> tuple[onnx.ModelProto, PrunerPlan | None, QuantizerPlan | None]:
-    network, proto, selections = chain.network, None, {}
+    network, proto = chain.network, None
     pruning, rounding = (given.pruner, given.quantizer) if given else (None, None)
     if pruner:
         if pruning and pruning.refit and not pruner.samples:
@@ -207,9 +208,9 @@ def _run_stages(
                 "Without data, the pruned layers are not refitted.", KilnWarning, stacklevel=3
             )
         proto, pruning = chain.pruned(pruner, pruner.decide(best.point.counts) if best else pruning)
-        selections = pruner.selections(pruning)
         if distiller and pruning.groups:
-            proto = chain.distilled("distilled", proto, distiller, selections)
+            distiller.selections = pruner.selections(pruning)
+            proto = chain.distilled("distilled", proto, distiller)
         network = chain.network_of(proto)
     if not quantizes:
         return proto or write_model(network, QuantizerPlan()), pruning, None
@@ -223,62 +224,8 @@ def _run_stages(
         chain.facts["kept_in_float"], rounding = kept, rounding.without(kept)
     proto = chain.quantized(network, rounding)
     if distiller and (distiller.options.quantized or "distilled" not in chain.stages):
-        proto = chain.distilled("distilled in int8", proto, distiller, selections)
+        proto = chain.distilled("distilled in int8", proto, distiller)
     return proto, pruning, rounding
-
-
-def _shortfall(chain: Chain, limits: Budget, best: Trial | None) -> str:
-    if not (accuracy := chain.facts.get("accuracy")):
-        return ""
-    accuracy["max_drop"] = limits.drop
-    accuracy["met"] = limits.drop is None or accuracy["drop"] <= limits.drop
-    if best and best.excess(limits) > 1:
-        return (
-            "The budget cannot be met. The nearest model takes "
-            f"{best.seconds * 1e3:.3g} ms and {best.size / 1e6:.3g} MB."
-        )
-    if accuracy["met"]:
-        return ""
-    kept = len(chain.facts.get("kept_in_float", ()))
-    return (
-        f"The budget of {limits.drop:g} points cannot be met. The least drop reached was "
-        f"{accuracy['drop']:.2f}, from {accuracy['before']:.2f} in {accuracy['measure']}, with "
-        f"{kept} of {kept + chain.facts['quantized_nodes']} nodes kept in float."
-    )
-
-
-def _finish(
-    chain: Chain, proto: onnx.ModelProto, plan: Plan, explanation: list[dict[str, str]]
-) -> Compressed:
-    facts, stages, judge = chain.facts, list(chain.stages.values()), chain.judge
-    last = stages[-1]
-    facts["quantized_nodes"] = len(plan.quantizer.nodes) if plan.quantizer else 0
-    facts["bytes"], facts["stages"] = (
-        {"before": stored_bytes(chain.source), "after": last["bytes"]},
-        stages,
-    )
-    if "output_error" in last:
-        facts["output_error"] = last["output_error"]
-        warn_if_ruined(last["output_error"], plan.pruner is not None)
-    if judge:
-        facts["accuracy"] = {
-            "measure": judge.measure,
-            "samples": judge.samples.count,
-            "before": judge.baseline,
-            "after": judge.baseline - last["drop"],
-            "drop": last["drop"],
-        }
-
-    def measure() -> dict[str, Any]:
-        if not chain.models:
-            return facts
-        timed = chain.race({"before": chain.original, **chain.models})
-        for row in stages:
-            row["seconds"] = timed.seconds(row["stage"])
-        seconds = {"before": timed.seconds("before"), "after": last["seconds"]}
-        return {**facts, "seconds": seconds, "speedup": timed.speedup(last["stage"], "before")}
-
-    return Compressed(proto, plan.to_json(), explanation, _source=chain.source, _measure=measure)
 
 
 def open_network(source: frontend.Source, threads: int | None, samples: Samples | None) -> Network:

@@ -23,8 +23,9 @@ class Options(Strict):
     learning_rate: pydantic.PositiveFloat | None = None  # By default, to suit each tensor's size.
     weight_decay: pydantic.NonNegativeFloat = 0
     epochs: pydantic.PositiveInt | None = None
-    max_seconds: pydantic.PositiveFloat = 600
+    max_seconds: pydantic.PositiveFloat = 540
     batch_size: pydantic.PositiveInt = 16
+    mixing: Annotated[float, pydantic.Field(ge=0, le=1)] = 0.6
     save_step: pydantic.PositiveInt = 50
     quantized: bool = False  # Whether a pruned student is trained again once it is quantized.
 

@@ -21,21 +21,22 @@ from kilnc.compression.distillation.losses import Losses, Options
 from kilnc.compression.distillation.student import Student
 from kilnc.compression.network import Network
 from kilnc.compression.probes import Probe
-from kilnc.compression.samples import Samples
+from kilnc.compression.samples import Arrays, Samples
 from kilnc.dtypes import Array
 from kilnc.errors import ConfigurationError, KilnWarning, ModelError
 from kilnc.kernels import Progress
 
-_EPOCHS, _FEWEST_STEPS = 4, 300
+_EPOCHS, _FEWEST_STEPS = 16, 300
 _RELATIVE_RATE = 0.06  # Of a tensor's typical element, over the root of its layer's width.
 _SMALLEST_TYPICAL = 0.02  # A bias that is all zeros must move too.
 _SGD_RATE = 1e-2
 _WARM_UP = 0.05
+_INNER_WEIGHT = 50  # All together, against the outputs, whose few numbers are soon learnt by heart.
 
 
 @dataclass
 class Summary:
-    before: float  # The outputs' loss on the samples that are held out.
+    before: float  # The loss on the samples that are held out.
     after: float
     steps: int = 0
     seconds: float = 0
@@ -88,9 +89,8 @@ class Trainer:
             return torch.optim.SGD(groups, momentum=0.9, weight_decay=options.weight_decay)
         return torch.optim.AdamW(groups, weight_decay=options.weight_decay, fused=True)
 
-    def _terms(self, stack: list[int]) -> Tensor:
+    def _terms(self, feeds: Arrays) -> Tensor:
         """The outputs' loss, and then each inner tensor's."""
-        feeds = self._batches.feeds(stack)
         theirs, ours = self._teacher(feeds), self._student(feeds)
 
         def term(name: str, rule: Any) -> Tensor:
@@ -110,15 +110,17 @@ class Trainer:
     def _held_out(self) -> Array:
         stacks = self._batches.held_out
         with torch.no_grad():
-            terms = [self._terms(stack).numpy() for stack in stacks]
+            terms = [self._terms(self._batches.feeds(stack)).numpy() for stack in stacks]
         return np.average(terms, 0, list(map(self._batches.count, stacks)))
 
-    def _step(self, step: Step, shares: Tensor, done: float) -> bool:
+    def _step(self, step: Step, number: int, shares: Tensor, done: float) -> bool:
         """False, and nothing is changed, if the loss or its gradients are not finite."""
         self._optimizer.zero_grad()
+        random = np.random.default_rng(number)
         total, loss = sum(map(self._batches.count, step)), 0.0
         for stack in step:
-            own = self._terms(stack) @ shares * (self._batches.count(stack) / total)
+            feeds = self._batches.mixed(stack, self._options.mixing, random)
+            own = self._terms(feeds) @ shares * (self._batches.count(stack) / total)
             own.backward()
             loss += float(own.detach())
         gradients = (x.grad for x in self._student.weights.values() if x.grad is not None)
@@ -149,8 +151,8 @@ class Trainer:
 
     def _train(self, checkpoints: Checkpoints, progress: Progress) -> Summary:
         options, student, first = self._options, self._student, self._held_out()
-        # Each term counts by how far it starts from zero, and the inner ones together as one.
-        counts = [1] + [len(first) - 1] * (len(first) - 1)
+        # Each term counts by how far it starts from zero.
+        counts = [1] + [(len(first) - 1) / _INNER_WEIGHT] * (len(first) - 1)
         shares = torch.tensor(np.float32((first > 1e-12) / np.maximum(first * counts, 1e-12)))
         per_epoch = len(self._batches.epoch(0))
         steps = (
@@ -158,20 +160,21 @@ class Trainer:
             if options.epochs
             else max(per_epoch * _EPOCHS, _FEWEST_STEPS)
         )
-        summary, best = Summary(float(first[0]), float(first[0])), student.snapshot()
+        loss = float(first @ shares.numpy())
+        summary, best = Summary(loss, loss), student.snapshot()
         if saved := checkpoints.load_arrays("training"):
             summary, best = Summary(**saved[0]), self._resume(saved[1])
         start = time.monotonic() - summary.seconds
         for step in itertools.islice(self._batches.forever(), summary.steps, steps):
             done = max((summary.steps + 0.5) / steps, summary.seconds / options.max_seconds)
             progress("Distilling", min(int(done * steps), steps), steps)
-            summary.diverged = not self._step(step, shares, min(done, 1))
+            summary.diverged = not self._step(step, summary.steps, shares, min(done, 1))
             summary.steps, summary.seconds = summary.steps + 1, time.monotonic() - start
             is_last = (
                 summary.diverged or summary.steps == steps or summary.seconds >= options.max_seconds
             )
             if is_last or summary.steps % options.save_step == 0:
-                if (loss := float(self._held_out()[0])) < summary.after:
+                if (loss := float(self._held_out() @ shares.numpy())) < summary.after:
                     summary.after, best = loss, student.snapshot()
                 summary.diverged |= not math.isfinite(loss)
                 if is_last or summary.diverged:

@@ -205,7 +205,7 @@ def _slice(
     cuts = map(slice, _listed(starts), _listed(ends), _listed(steps, [1] * count))
     for axis, cut in zip(_listed(axes, range(count)), cuts, strict=True):
         if cut.step > 0:
-            x = x[(slice(None),) * (axis % x.ndim) + (cut,)]
+            x = x[(slice(None),) * (axis % x.ndim) + (slice(*cut.indices(x.shape[axis])),)]
         else:  # A start before the beginning is the first element, unlike in Python.
             cut = slice(max(cut.start, -x.shape[axis]), cut.stop, cut.step)
             x = x.index_select(axis, torch.tensor(range(x.shape[axis])[cut], dtype=torch.int64))

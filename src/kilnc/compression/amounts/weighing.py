@@ -9,13 +9,13 @@ import onnx
 
 from kilnc import dims, frontend
 from kilnc.compression import budget
+from kilnc.compression.amounts.search import Options, Work
 from kilnc.compression.editing import Editor
 from kilnc.compression.network import Network, compile_model
 from kilnc.compression.plans import QuantizerPlan
 from kilnc.compression.pruning.groups import Group
 from kilnc.compression.pruning.pruner import Pruner
 from kilnc.compression.samples import Samples
-from kilnc.compression.search import Options, Work
 from kilnc.compression.writing import write_model
 from kilnc.kernels import Progress
 from kilnc.report.profile import step_seconds
