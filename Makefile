@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+# Tests run side by side, where threads that spin would starve one another.
+SHARING := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1
 
 .PHONY: demo test export race race-int8 race-kernels race-reorders race-tuner race-pruned race-sizes race-partitions pretrain clean
 
@@ -13,7 +15,7 @@ test: $(VENV)/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	$(SHARING) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 export: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/export.py $(ARGS)

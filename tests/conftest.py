@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from kilnc import target
 from kilnc.codegen import machine
 from kilnc.kernels import cache
+from kilnc.report import profile, racing
 
 settings.register_profile(
     "seeded",
@@ -19,6 +20,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 X86_LEVELS = ["x86-64-v2", "x86-64-v3", "x86-64-v4"]
+
+
+@pytest.fixture(autouse=True)
+def brief_races(monkeypatch):
+    """No test depends on how well a model is timed."""
+    monkeypatch.setattr(racing, "_ROUND_SECONDS", 0.005)
+    monkeypatch.setattr(racing, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(profile, "_SECONDS", 0.05)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -154,7 +154,7 @@ def test_a_search_meets_a_size_and_spares_the_sensitive_group():
 
 
 def test_a_search_keeps_an_accuracy_budget_or_says_that_it_cannot():
-    report = kilnc.compress(perceptron(256), DATA, prune="auto", max_drop=8).report
+    report = kilnc.compress(perceptron(128), DATA, prune="auto", max_drop=8).report
     assert report["accuracy"]["drop"] <= 8 and report["pruned_groups"]
     with pytest.raises(kilnc.BudgetError, match="nearest model takes") as caught:
         kilnc.compress(PROTO, DATA, max_latency=1e-9)
