@@ -23,8 +23,10 @@ X86_LEVELS = ["x86-64-v2", "x86-64-v3", "x86-64-v4"]
 
 
 @pytest.fixture(autouse=True)
-def brief_races(monkeypatch):
-    """No test depends on how well a model is timed."""
+def brief_races(monkeypatch, request):
+    """Only the tuner's tests depend on how long a model is timed."""
+    if request.module.__name__ in ("test_tuning", "test_cluster"):
+        return
     monkeypatch.setattr(racing, "_ROUND_SECONDS", 0.005)
     monkeypatch.setattr(racing, "_PAUSE_SECONDS", 0)
     monkeypatch.setattr(profile, "_SECONDS", 0.05)

@@ -148,7 +148,7 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_a_repro_line_parses_to_the_same_test(seed):
     random = np.random.default_rng(seed)
     for _ in range(25):

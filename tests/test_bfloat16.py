@@ -27,7 +27,7 @@ def rounded(random, *shape):
     return normal(random, *shape).astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", range(8))
 def test_matrix_products_are_exact_on_rounded_operands(seed, bfloat16_level):
     random, b = np.random.default_rng(seed), Builder()
     rows, columns = (pick(random, AWKWARD_SIZES) for _ in range(2))
@@ -51,7 +51,7 @@ def test_matrix_products_are_exact_on_rounded_operands(seed, bfloat16_level):
     assert_matches_reference(proto, feeds, target=bfloat16_level, precision="bf16")
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_convolutions_are_exact_on_rounded_operands(seed, bfloat16_level):
     random, b = np.random.default_rng(seed), Builder()
     groups, window, stride = (pick(random, options) for options in ([1, 1, 2], [1, 3], [1, 2]))

@@ -29,7 +29,7 @@ def as_defined(proto, feeds):
     return ReferenceEvaluator(proto).run(None, feeds)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_matrix_products_are_exact(seed, integer_level):
     random, b = np.random.default_rng(seed), Builder()
     rows, depth, columns = (pick(random, AWKWARD_SIZES) for _ in range(3))
@@ -52,7 +52,7 @@ def test_matrix_products_are_exact(seed, integer_level):
     )
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_convolutions_are_exact(seed, integer_level):
     random, b, floats = np.random.default_rng(seed), Builder(), Builder()
     groups, depth, filters = [

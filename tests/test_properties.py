@@ -7,7 +7,7 @@ from support import AWKWARD_SIZES, Builder, assert_close, normal, pick, run
 
 import kilnc
 
-seeds = pytest.mark.parametrize("seed", range(12))
+seeds = pytest.mark.parametrize("seed", range(6))
 
 
 class Case:

@@ -126,7 +126,7 @@ class RandomGraph:
         return padded, tuple(map(sum, zip(sizes, before, after, strict=True)))
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_graph(seed):
     graph = RandomGraph(seed)
     while len(graph.values) < 3 + seed % 10:

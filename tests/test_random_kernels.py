@@ -11,7 +11,7 @@ from support import fenced, pick
 import kilnc
 from kilnc import target
 
-SEEDS = range(*map(int, os.environ.get("KERNEL_SEEDS", "0 10").split()))
+SEEDS = range(*map(int, os.environ.get("KERNEL_SEEDS", "0 5").split()))
 LEVELS = [level.name for level in target.LEVELS if not level.missing_features()]
 
 

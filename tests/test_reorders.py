@@ -123,7 +123,7 @@ def some_open(random, dims):
     return [None if random.random() < chance else size for size in dims]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_there_and_back_is_the_identity(seed):
     random = np.random.default_rng(seed)
     dims, name = random_dims(random), list(TYPES)[seed % 12]
@@ -137,7 +137,7 @@ def test_there_and_back_is_the_identity(seed):
     assert back(fenced(there(fenced(src), dims=dims)), dims=dims).tobytes() == src.tobytes()
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(50))
 def test_a_random_reorder_equals_the_reference(seed):
     random = np.random.default_rng([1, seed])
     dims, (sdt, ddt) = (

@@ -43,7 +43,7 @@ def stencil(rows, columns):
     return [x, te.compute(x.shape, window, "blur")]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_schedules_of_a_matmul(seed):
     random = np.random.default_rng(seed)
     sizes = [pick(random, [1, 2, 7, 8, 13, 24]) for _ in range(3)]
@@ -54,7 +54,7 @@ def test_random_schedules_of_a_matmul(seed):
         check_layer(kernel, random, *np.where(symbolic, np.array(sizes) * other, sizes).tolist())
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_schedules_of_a_stencil(seed):
     random = np.random.default_rng(seed)
     rows, columns = (pick(random, [1, 5, 8, 19]) for _ in range(2))

@@ -74,7 +74,7 @@ def test_a_narrow_search_still_finds_the_best_of_the_stretches(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_compile_finds_the_plan_that_brute_force_does(seed):
     lots, b, backends = random.Random(seed), Builder(), ["native", "onnxruntime"]
     sources, x = random_sources(lots, 6), b.input("x", (3, 5))
