@@ -24,6 +24,7 @@ from kilnc.tuning.tasks import Task
 
 _MODEL_BYTES = 100 << 20  # Weights are as cold as in a model of this size.
 _ROUNDS = 500
+_TOKENS = (96, 160, 400, 700, 1100)
 
 
 class ByLot:
@@ -53,7 +54,7 @@ def layer(kind: str, lots: random.Random) -> onnx.ModelProto:
     depth, columns = (lots.choice([192, 320, 512, 640, 1024, 1280, 2560]) for _ in range(2))
     side, channels = lots.choice([(8, 640), (12, 320), (16, 224), (24, 160), (40, 80), (64, 48)])
     filters, stride = channels * lots.choice([1, 2, 4, 8]) // 2, lots.choice([1, 1, 2])
-    heads, tokens, width = lots.choice([4, 8]), lots.choice([96, 160, 400]), lots.choice([32, 80])
+    heads, tokens, width = lots.choice([4, 8]), lots.choice(_TOKENS), lots.choice([32, 48, 80])
     if kind == "dense":
         body = f"p = MatMul(x, w) s = Add(p, b) y = {lots.choice(['Identity', 'Gelu'])}(s)"
         return model(body, [rows, depth], w=[depth, columns], b=[columns])

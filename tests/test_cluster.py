@@ -18,7 +18,10 @@ from kilnc.tuning import cluster, tune_kernel
 @pytest.fixture(scope="module")
 def client():
     options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    with distributed.LocalCluster(n_workers=2, **options) as local, local.get_client() as client:
+    with (
+        distributed.LocalCluster(n_workers=2, **options) as local,
+        distributed.Client(local, set_as_default=False) as client,  # A user's process has none.
+    ):
         yield client
 
 
@@ -52,3 +55,8 @@ def test_an_unreachable_cluster_is_an_error_that_leaves_no_database(tmp_path, mo
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         tune_kernel(matmul(), records=tmp_path / "db", cluster=address)
     assert not list(tmp_path.iterdir())
+
+
+def test_tls_without_a_certificate_says_what_to_set(tmp_path):
+    with pytest.raises(kilnc.TuningError, match="needs a certificate"):
+        tune_kernel(matmul(), records=tmp_path / "db", cluster="tls://127.0.0.1:1")

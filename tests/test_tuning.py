@@ -17,9 +17,9 @@ from test_features import matmul
 
 import kilnc
 from kilnc import te
-from kilnc.graph.convolutions import FORMS
 from kilnc.job import Job
 from kilnc.kernels.records import Records, Trial, Winner, Winners, cpu_key, kernel_key
+from kilnc.report.feeds import made_up_feeds
 from kilnc.tuning import BoostedTrees, measuring, models, space, tune_kernel
 from kilnc.tuning.bench import Bench
 from kilnc.tuning.measuring import Outcome
@@ -197,12 +197,24 @@ def test_winners_that_lose_to_the_untuned_model_are_forgotten(tmp_path, monkeypa
 def test_a_record_decides_a_convolutions_form():
     b = Builder()
     proto = b.model(b.Relu(b.Conv(b.input("x", (1, 32, 9, 9)), weight(32, 32, 3, 3), name="conv")))
-    ((place, nodes),) = Job.of(proto).run().places.items()
-    assert nodes == ["conv"]
-    for form in FORMS:
-        winners, feeds = Winners({kernel_key(place): str(form)}), {"x": weight(1, 32, 9, 9)}
+    name, place = next(iter(Job.of(proto).run().places.by_name.items()))
+    assert place.nodes == {"conv"} and len(place.forms) > 2
+    for form in place.forms:
+        winners, feeds = Winners({kernel_key(name): str(form)}), {"x": weight(1, 32, 9, 9)}
         model = assert_matches_reference(proto, feeds, tolerance=1e-4, records=winners)
         assert (["winograd_image"] in launches(model)) == bool(form)
+
+
+def test_a_record_keeps_products_apart_from_what_follows_them():
+    proto = encoder(1)
+    places, fused = Job.of(proto).run().places.by_name, kilnc.compile(proto)
+    assert {place.taken for place in places.values()} == {"fused"}
+    feeds, winners = made_up_feeds(fused, {}), {kernel_key(name): '"apart"' for name in places}
+    apart = assert_matches_reference(proto, feeds, tolerance=1e-4, records=Winners(winners))
+    assert any("matmul" in one and "softmax" in one for one in launches(fused))
+    assert ["add", "gelu"] in launches(apart) and ["mul", "add", "softmax", "matmul"] in launches(
+        apart
+    )
 
 
 def test_two_tuners_share_a_database_and_lose_nothing_when_stopped(tmp_path):

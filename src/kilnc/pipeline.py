@@ -12,12 +12,13 @@ from kilnc.codegen.driver import emit_driver
 from kilnc.graph import Graph, Node, algebra, idioms, quantization
 from kilnc.graph.calls import Call, KernelLibrary
 from kilnc.graph.constants import Evaluator, pack_weights, plan_weights
-from kilnc.graph.convolutions import Places, winograd_rule
+from kilnc.graph.convolutions import winograd_rule
 from kilnc.graph.depths import deep_product_rule
-from kilnc.graph.fusion import fuse
+from kilnc.graph.fusion import fuse_by_choice
 from kilnc.graph.halves import widen_halves
 from kilnc.graph.integers import integer_product_rule
 from kilnc.graph.layouts import choose_layouts
+from kilnc.graph.places import Places
 from kilnc.graph.precision import round_products
 from kilnc.graph.program import Program, sequence
 from kilnc.graph.pruning import prune_rows
@@ -63,14 +64,15 @@ def compile_graph(
         graph = rewrite(graph, quantization.ROUNDING_RULES)
     graph = prune_rows(graph)
     # After the rules above, which fold batch norms into weights that are still 3 x 3.
-    places: Places = {}
-    graph = rewrite(graph, [winograd_rule(target, bfloat16, winners, places)])
+    places = Places(winners)
+    graph = rewrite(graph, [winograd_rule(target, bfloat16, places)])
     if bfloat16:
         graph = round_products(graph)
     graph = rewrite(graph, [deep_product_rule(target)])
     # Layouts come before fusion, which must know along which axes a kernel's rows lie.
     graph, placement = choose_layouts(graph)
-    calls = KernelLibrary(target, winners).calls(fuse(graph, placement), placement)
+    groups = fuse_by_choice(graph, placement, places)
+    calls = KernelLibrary(target, winners).calls(groups, placement)
 
     # Only now is it known how each schedule wants its constants laid out.
     packing = plan_weights(calls, evaluator)

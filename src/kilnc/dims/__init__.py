@@ -47,7 +47,7 @@ from kilnc.dims.division import (
     without_division,
 )
 from kilnc.dims.encoding import decode, encode
-from kilnc.dims.interning import Interned
+from kilnc.dims.interning import Interned, derived
 from kilnc.dims.intervals import (
     Broadcast,
     Maximum,
@@ -89,6 +89,7 @@ __all__ = [
     "broadcast",
     "ceil_div",
     "decode",
+    "derived",
     "direction",
     "divide_exactly",
     "encode",

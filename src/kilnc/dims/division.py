@@ -139,8 +139,8 @@ def _common_divisors(coefficient: int, divisor: int, value: Dim) -> set[int]:
 def floordiv(value: Dim, divisor: Dim) -> Dim:
     """`value // divisor`. Dividing by zero gives zero: it happens only in empty tensors."""
     assert not varies(divisor), "a divisor is a size"
-    if divisor == 0:
-        return 0
+    if divisor in (0, 1):
+        return value * divisor
     whole, rest = _long_division(value, divisor)
     if rest == 0 or is_within(rest, divisor):
         return whole
@@ -183,7 +183,7 @@ def mod(value: Dim, divisor: Dim) -> Dim:
 
 
 def ceil_div(value: Dim, divisor: Dim) -> Dim:
-    return floordiv(value + divisor - 1, divisor)
+    return floordiv(value + (divisor - 1), divisor)
 
 
 def round_up(value: Dim, multiple: int) -> Dim:

@@ -1,11 +1,37 @@
-"""One object per value, so that comparing and hashing never walk a tree."""
+"""One object per value, so that comparing and hashing never walk a tree.
+
+The compiler makes and asks millions of these, so both tools here are leaner than Python's own.
+"""
 
 from __future__ import annotations
 
-from typing import Any
-from weakref import WeakValueDictionary
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
-_instances: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+Value = TypeVar("Value")
+
+_instances: dict[tuple[Any, ...], _Entry] = {}
+_lock = threading.RLock()  # A collection may strike out entries while one is being added.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
+
+class _Entry(weakref.ref[Any]):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+def _strike_out(
+    entry: _Entry, instances: dict[Any, _Entry] = _instances, lock: Any = _lock
+) -> None:
+    """The defaults outlive the module, as the interpreter shuts down."""
+    with lock:
+        if instances.get(entry.key) is entry:
+            del instances[entry.key]
 
 
 class Interned(type):
@@ -13,7 +39,24 @@ class Interned(type):
 
     def __call__(cls, *arguments: Any) -> Any:
         key = (cls, *arguments)
-        instance = _instances.get(key)
+        if (entry := _instances.get(key)) and (instance := entry()) is not None:
+            return instance
+        entry = _Entry(instance := type.__call__(cls, *arguments), _strike_out)
+        entry.key = key
+        with _lock:
+            if (rival := _instances.setdefault(key, entry)()) is None:
+                _instances[key], rival = entry, instance
+        return rival
+
+
+class derived(Generic[Value]):
+    """As `cached_property`, which in Python 3.11 takes a lock."""
+
+    def __init__(self, function: Callable[[Any], Value]) -> None:
+        self.function, self.name, self.__doc__ = function, function.__name__, function.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Value:
         if instance is None:
-            instance = _instances.setdefault(key, super().__call__(*arguments))
-        return instance
+            return self  # type: ignore[return-value]
+        value = instance.__dict__[self.name] = self.function(instance)
+        return value

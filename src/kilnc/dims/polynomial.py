@@ -10,10 +10,11 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
+from operator import attrgetter
 from typing import TYPE_CHECKING, TypeAlias
 
-from kilnc.dims.interning import Interned
+from kilnc.dims.interning import Interned, derived
 
 if TYPE_CHECKING:
     from kilnc.dims.conditions import Condition
@@ -32,25 +33,25 @@ class Atom:
     def operands(self) -> Shape:
         return ()
 
-    @cached_property
+    @derived
     def text(self) -> str:
         return str(self)
 
-    @cached_property
+    @derived
     def atoms(self) -> frozenset[Atom]:
         """This atom and all that are nested in it."""
         return frozenset((self,)).union(*map(atoms, self.operands))
 
-    @cached_property
+    @derived
     def varies(self) -> bool:
         """Whether the value can change while a kernel runs, as no size can."""
         return any(varies(operand) for operand in self.operands)
 
-    @cached_property
+    @derived
     def dim(self) -> Polynomial:
         return Polynomial(frozenset({((self,), 1)}))
 
-    @cached_property
+    @derived
     def limits(self) -> Limits:
         return self.find_limits()
 
@@ -112,15 +113,15 @@ class Polynomial(metaclass=Interned):
     def __init__(self, terms: frozenset[tuple[Monomial, int]]) -> None:
         self.terms: dict[Monomial, int] = dict(sorted(terms, key=_term_order))
 
-    @cached_property
+    @derived
     def atoms(self) -> frozenset[Atom]:
         return frozenset().union(*(atom.atoms for monomial in self.terms for atom in monomial))
 
-    @cached_property
+    @derived
     def varies(self) -> bool:
         return any(atom.varies for monomial in self.terms for atom in monomial)
 
-    @cached_property
+    @derived
     def limits(self) -> Limits:
         low: float = 0
         high: float = 0
@@ -190,11 +191,13 @@ def _is_dim(value: object) -> bool:
 
 @lru_cache(maxsize=1 << 15)
 def _add(left: Polynomial, right: Dim) -> Dim:
-    return total((left, right))
+    return left if right == 0 else total((left, right))
 
 
 @lru_cache(maxsize=1 << 15)
 def _multiply(left: Polynomial, right: Dim) -> Dim:
+    if isinstance(right, int):
+        return from_terms({monomial: value * right for monomial, value in left.terms.items()})
     result: dict[Monomial, int] = {}
     for factors, scale in terms(right).items():
         for own, coefficient in left.terms.items():
@@ -203,13 +206,12 @@ def _multiply(left: Polynomial, right: Dim) -> Dim:
     return from_terms(result)
 
 
-def _text(atom: Atom) -> str:
-    return atom.text
+_text = attrgetter("text")
 
 
 def _term_order(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
     """By degree, then by name: equal in every process, as cache keys must be."""
-    return -len(term[0]), [atom.text for atom in term[0]]
+    return -len(term[0]), [*map(_text, term[0])]
 
 
 def size(name: str, typical: int = 128) -> Polynomial:
@@ -228,10 +230,13 @@ def terms(dim: Dim) -> Mapping[Monomial, int]:
 
 
 def from_terms(coefficients: Mapping[Monomial, int]) -> Dim:
-    nonzero = [term for term in coefficients.items() if term[1]]
-    if any(monomial for monomial, _ in nonzero):
-        return Polynomial(frozenset(nonzero))
-    return nonzero[0][1] if nonzero else 0
+    if 0 in coefficients.values():
+        coefficients = {monomial: value for monomial, value in coefficients.items() if value}
+    return (
+        Polynomial(frozenset(coefficients.items()))
+        if any(coefficients)
+        else coefficients.get((), 0)
+    )
 
 
 def total(addends: Iterable[Dim]) -> Dim:

@@ -7,8 +7,8 @@ import math
 from kilnc import dims, dtypes, ops
 from kilnc.graph.folding import apply
 from kilnc.graph.nodes import Graph, Node, Operation, constant
+from kilnc.graph.places import Places
 from kilnc.graph.rewriting import Rule
-from kilnc.kernels.records import Winners
 from kilnc.target import Target
 
 _WEIGHT_BYTES_PER_CYCLE = 4  # For one core. A whole model's weights fit in no cache.
@@ -16,13 +16,11 @@ _TRANSFORM_CYCLES = 5  # For each vector at each point, in or out, with its trip
 _LEAST_CHANNELS = 32  # With fewer, the transforms' scalar overheads outweigh what is saved.
 _LEAST_GAIN = 1.15  # Below this, the direct form's accuracy and smaller weights are worth more.
 
-FORMS = (0, *ops.TILE_SIZES)  # Direct, or Winograd's with tiles of such a size.
-
-Places = dict[str, list[str]]  # For each shape of convolution that has a choice, its nodes.
+_FORMS = (0, *ops.TILE_SIZES)  # Direct, or Winograd's with tiles of such a size.
 
 
-def winograd_rule(target: Target, bfloat16: bool, winners: Winners, places: Places) -> Rule:
-    """With `bfloat16`, its rival is a direct convolution in that type. It fills in `places`."""
+def winograd_rule(target: Target, bfloat16: bool, places: Places) -> Rule:
+    """With `bfloat16`, its rival is a direct convolution in that type."""
     advantage = _LEAST_GAIN
     if bfloat16:
         advantage *= max(dot.group * dot.rows for dot in target.dots_on([dtypes.bfloat16]))
@@ -31,11 +29,8 @@ def winograd_rule(target: Target, bfloat16: bool, winners: Winners, places: Plac
         if not _is_eligible(node) or node in graph.results:
             return None
         place = f"convolve {node.shape} by {node.inputs[1].shape}" + " in bfloat16" * bfloat16
-        places[place] = list(dict.fromkeys([*places.get(place, ()), *node.origins]))
-        if (size := winners.form(place, FORMS)) is None:
-            size = min(
-                FORMS, key=lambda size: _cycles(node, size, target) * (advantage if size else 1)
-            )
+        costs = {size: _cycles(node, size, target) * (advantage if size else 1) for size in _FORMS}
+        size = places.choose(place, node.origins, _FORMS, min(costs, key=costs.__getitem__))
         return _by_winograd(node, size) if size else None
 
     return use_winograd

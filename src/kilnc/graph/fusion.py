@@ -11,16 +11,19 @@ Views belong to no group. Every kernel that reads one applies it to its own load
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kilnc import dims, ops
 from kilnc.graph.forms import AxisMap, Form
 from kilnc.graph.layouts import Placement
 from kilnc.graph.nodes import Graph, Node, Operation
+from kilnc.graph.places import Places
 
 _MOST_MEMBERS = 48
 _LONGEST_ROW = 1 << 16  # Elements. Stages of longer rows would not stay in cache.
 _LONGEST_VIEW_CHAIN = 16
+_FORMS = ("fused", "apart")
 
 
 @dataclass(eq=False)
@@ -49,10 +52,27 @@ class _Reach:
         return _Reach(self.group, axes, once, aligned, self.sealed or other.sealed)
 
 
-def fuse(graph: Graph, placement: Placement, constants: bool = False) -> list[Group]:
+def fuse_by_choice(graph: Graph, placement: Placement, places: Places) -> list[Group]:
+    """As `fuse`, but a product may stay apart from the work that follows it."""
+    groups, apart = fuse(graph, placement), set[Node]()
+    for group in groups:
+        work = [x for x in group.members if isinstance(x, Operation) and x.form is not Form.VIEW]
+        products = [x for x in work if x.form is Form.CONTRACTION and x is not group.root]
+        if products and len(work) > 1:
+            parts = (f"{x.operator.__name__}{[y.shape for y in x.inputs]} {x.dtype}" for x in work)
+            nodes = (origin for node in work for origin in node.origins)
+            if places.choose(f"fuse {sorted(parts)}", nodes, _FORMS, "fused") == "apart":
+                apart.update(products)
+    return fuse(graph, placement, apart=apart) if apart else groups
+
+
+def fuse(
+    graph: Graph, placement: Placement, constants: bool = False, apart: Iterable[Node] = ()
+) -> list[Group]:
     """The groups, in an order in which they can run. With `constants`, those of constant nodes."""
     reaches: dict[Node, dict[Group, _Reach]] = {node: {} for node in graph.nodes}
     pinned = graph.results | placement.assembled | set(placement.windows) | _deep_views(graph)
+    pinned = pinned.union(apart)
     groups: list[Group] = []
     for node in reversed(graph.nodes):
         if not isinstance(node, Operation) or (node.is_constant and not constants):

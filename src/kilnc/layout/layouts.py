@@ -36,7 +36,8 @@ class Layout:
 
     def window(self, start: Sequence[Dim]) -> Layout:
         """The layout of the part that begins at `start`."""
-        return replace(self, origin=tuple(a + b for a, b in zip(self.origin, start, strict=True)))
+        origin = tuple([a + b for a, b in zip(self.origin, start, strict=True)])
+        return Layout(self.tag, self.extents, origin, self.strides)
 
     @property
     def elements(self) -> Dim:

@@ -59,10 +59,14 @@ class Tag:
         return math.prod(size for blocked, size in self.blocks[start:] if blocked == axis)
 
     def physical_shape(self, shape: Sequence[Dim]) -> Shape:
+        if not self.blocks:
+            return tuple([shape[axis] for axis in self.order])
         outer = (dims.ceil_div(shape[axis], self.block_size(axis)) for axis in self.order)
         return (*outer, *(size for _, size in self.blocks))
 
     def to_physical(self, indices: Sequence[Dim]) -> Shape:
+        if not self.blocks:
+            return self.physical_shape(indices)
         outer = (indices[axis] // self.block_size(axis) for axis in self.order)
         inner = (
             indices[axis] // self.block_size(axis, number + 1) % size

@@ -35,10 +35,9 @@ class Kind(StrEnum):
     VECTOR = "vector"
     TENSOR = "tensor"  # One dot instruction, with the loops in it. Failing that, it is serial.
 
-    @property
-    def is_static(self) -> bool:
-        """Whether code is generated for each iteration, so that their number must be bounded."""
-        return self in (Kind.UNROLLED, Kind.VECTOR, Kind.TENSOR)
+    def __init__(self, name: str) -> None:
+        # Whether code is generated for each iteration, so that their number must be bounded.
+        self.is_static = name not in ("serial", "parallel")
 
 
 @dataclass(frozen=True, eq=False)

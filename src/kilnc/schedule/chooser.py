@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from kilnc.schedule.definition import Definition
+from kilnc.schedule.nest import Nest
 from kilnc.schedule.plans import Schedule, Variant
 from kilnc.schedule.sketches import Chooser, Draft, sketch
 from kilnc.target import Target
@@ -18,13 +19,17 @@ def cheapest(name: str, options: Sequence[Option], cost: Callable[[Option], floa
 
 
 def choose_schedule(definition: Definition, target: Target, choose: Chooser = cheapest) -> Schedule:
-    """A schedule for typical sizes, behind variants for the sizes that its sketches single out."""
+    return Schedule(tuple(sketch_variants(definition, target, choose)))
+
+
+def sketch_variants(definition: Definition, target: Target, choose: Chooser) -> dict[Variant, Nest]:
+    """One for each set of sizes that the sketches single out, and last one for typical sizes."""
     general = Draft(definition, target, choose)
     sketch(general)
-    variants = []
+    variants = {}
     for case in general.special_cases:
         special = Draft(definition, target, choose, case, general.packed)
         sketch(special)
         if special.steps != general.steps:
-            variants.append(Variant(tuple(special.steps), case.when))
-    return Schedule((*variants, Variant(tuple(general.steps))))
+            variants[Variant(tuple(special.steps), case.when)] = special.nest
+    return variants | {Variant(tuple(general.steps)): general.nest}

@@ -153,7 +153,7 @@ class _Lowering:
         known: dict[Stage, Spans] = {stage: inside.spans}
         guests = [guest for guest in self.nest.stages if guest.site is loop]
         regions = {guest: needed_region(self.nest, guest, known) for guest in guests}
-        inside, buffers = self.house(regions, inside, Scope.THREAD)
+        inside, buffers = self.house(regions, inside, Scope.THREAD) if guests else (inside, [])
         body = self.prefetches(stage, loop, inside) + self.produce(regions, inside)
         body = _allocate(buffers, body + self.descend(stage, depth + 1, inside))
         if loop.kind is not Kind.PARALLEL:
@@ -169,9 +169,8 @@ class _Lowering:
         span = position.spans[loop.axis]
         if loop not in self.variables:
             exact = not (loop.kind.is_static or dims.varies(span.extent))
-            bound = dims.ceil_div(
-                span.extent if exact else dims.upper_bound(span.extent), loop.step
-            )
+            longest = span.extent if exact else dims.upper_bound(span.extent)
+            bound = dims.ceil_div(longest, loop.step)
             if loop.kind.is_static and not (isinstance(bound, int) and bound <= _MOST_STATIC):
                 raise ScheduleError(
                     f"Loop {loop.name!r} of {stage.name!r} is {loop.kind}, but runs {bound} "
@@ -181,9 +180,7 @@ class _Lowering:
             self.variables[loop] = _counter(te.unused_name(loop.name, taken), bound)
         if loop.kind.is_static:
             self.check_copies(stage, loop, position)
-        counter = _Counter(self.variables[loop], dims.ceil_div(span.extent, loop.step))
-        done = counter.index * loop.step
-        inner = Span(span.start + done, _tile_extent(span.extent, done, loop.step))
+        counter, inner = _step_into(span.start, span.extent, self.variables[loop], loop.step)
         spans, counters = {**position.spans, loop.axis: inner}, {**position.counters, loop: counter}
         return _Position(position.homes, spans, counters, position.accumulators, position.resumed)
 
@@ -297,6 +294,8 @@ class _Lowering:
         return (*clear, *(ir.For(lane, width, Kind.VECTOR, (store,)) for store in stores))
 
     def prefetches(self, stage: Stage, loop: Loop, position: _Position) -> Block:
+        if not loop.prefetches:
+            return ()
         inner = stage.loops[stage.loops.index(loop) + 1 :]
         return ir.concatenate(
             self.fetch_ahead(stage, inner, stage.access(tensor), ahead, position)
@@ -347,6 +346,12 @@ class _Lowering:
 
 
 @lru_cache(maxsize=1 << 12)
+def _step_into(start: Dim, length: Dim, variable: Variable, step: int) -> tuple[_Counter, Span]:
+    counter = _Counter(variable, dims.ceil_div(length, step))
+    done = counter.index * step
+    return counter, Span(start + done, _tile_extent(length, done, step))
+
+
 def _tile_extent(length: Dim, done: Dim, step: int) -> Dim:
     if dims.is_multiple(length, step):
         return step

@@ -63,9 +63,7 @@ class Schedule:
             steps = (step for step in variant.steps if isinstance(step, StoreAs))
             own = tuple(step for step in steps if step.tensor in definition.layouts)
             found.append(Variant(own).apply(definition).layouts)
-        if any(layouts != found[0] for layouts in found):
-            raise ScheduleError("All variants of a schedule must store each constant the same way.")
-        return found[0]
+        return _common(found)
 
     def to_json(self) -> list[dict[str, Any]]:
         return [
@@ -103,21 +101,33 @@ ScheduleLike = Schedule | Sequence[Step | dict[str, Any]]
 
 
 def lower(definition: Definition, schedule: Schedule, lanes: int) -> Function:
-    layouts = schedule.layouts(definition)
+    nests = [(variant.when, variant.apply(definition)) for variant in schedule.variants]
+    return lower_nests(definition, nests, lanes)
+
+
+def lower_nests(
+    definition: Definition, nests: Sequence[tuple[Condition, Nest]], lanes: int
+) -> Function:
+    """Of variants whose steps are applied already."""
+    layouts = _common([nest.layouts for _, nest in nests])
     buffers = {
         tensor.name: ir.Buffer(
             tensor.name, (layouts[tensor.name].elements,), tensor.dtype, ir.Scope.ARGUMENT
         )
         for tensor in definition.arguments
     }
-    *guarded, last = schedule.variants
-    body = lowering.lower(last.apply(definition), buffers, lanes)
-    for variant in reversed(guarded):
-        if strangers := set(dims.symbols(variant.when.margins)) - set(definition.sizes):
+    *guarded, (_, last) = nests
+    body = lowering.lower(last, buffers, lanes)
+    for when, nest in reversed(guarded):
+        if strangers := set(dims.symbols(when.margins)) - set(definition.sizes):
             raise ScheduleError(
                 f"A variant tests {strangers.pop()}, which is no size of the kernel."
             )
-        body = ir.branch(
-            variant.when, lowering.lower(variant.apply(definition), buffers, lanes), body
-        )
+        body = ir.branch(when, lowering.lower(nest, buffers, lanes), body)
     return Function(tuple(buffers.values()), definition.sizes, body)
+
+
+def _common(found: list[dict[str, Layout]]) -> dict[str, Layout]:
+    if any(layouts != found[0] for layouts in found):
+        raise ScheduleError("All variants of a schedule must store each constant the same way.")
+    return found[0]

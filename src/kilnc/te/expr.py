@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TypeAlias
 
 from kilnc import dims, dtypes
-from kilnc.dims import Atom, Bounds, Condition, Dim, Interned, Limits, Shape, Variable
+from kilnc.dims import Atom, Bounds, Condition, Dim, Interned, Limits, Shape, Variable, derived
 from kilnc.dtypes import DType, Number, TypeLike
 from kilnc.errors import ExpressionError
 
@@ -36,13 +35,13 @@ class Expr(metaclass=Interned):
         """The indices and sizes in this node, apart from those of its children."""
         return ()
 
-    @cached_property
+    @derived
     def atoms(self) -> frozenset[Atom]:
         return frozenset().union(
             *map(dims.atoms, self.own_dims), *(child.atoms for child in self.children)
         )
 
-    @cached_property
+    @derived
     def loads(self) -> tuple[Load, ...]:
         """Every distinct load, in a stable order, with those inside indices."""
         lookups = (atom for dim in self.own_dims for atom in lookups_in(dim))
@@ -316,7 +315,7 @@ class Lookup(Atom, metaclass=Interned):
     def __str__(self) -> str:
         return f"{'checked' if self.wraps else 'bounded'}({self.value}, {self.extent})"
 
-    @cached_property
+    @derived
     def atoms(self) -> frozenset[Atom]:
         return self.value.atoms | dims.atoms(self.extent) | {self}
 
@@ -332,7 +331,8 @@ class Lookup(Atom, metaclass=Interned):
 
 
 def lookups_in(dim: Dim) -> list[Lookup]:
-    return sorted((atom for atom in dims.atoms(dim) if isinstance(atom, Lookup)), key=str)
+    found = [atom for atom in dims.atoms(dim) if isinstance(atom, Lookup)]
+    return found and sorted(found, key=str)
 
 
 # The operators above are built on these, which in turn are built on the nodes.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import cast
@@ -53,7 +54,10 @@ class _Rewriter:
                 replacement = self.on_load(source, indices) if self.on_load else None
                 return Load(source, indices, dtype) if replacement is None else replacement
             case Apply(_, operands, _, strict):
-                return simplify.rebuild(node, tuple(map(self, operands)), strict or self.strict)
+                new = tuple(map(self, operands))
+                if not self.strict and all(map(operator.is_, new, operands)):
+                    return node
+                return simplify.rebuild(node, new, strict or self.strict)
             case Intrinsic(name, operands, dtype):
                 return simplify.intrinsic(name, tuple(map(self, operands)), dtype)
             case Guard(condition, then, otherwise):
@@ -70,9 +74,10 @@ class _Rewriter:
 
 def map_lookups(index: Dim, function: Callable[[Expr], Expr]) -> Dim:
     """`index`, with `function` applied to what it reads from data."""
+    if not (found := lookups_in(index)):
+        return index
     lookups: dict[Atom, Dim] = {
-        atom: simplify.lookup(function(atom.value), atom.extent, atom.wraps)
-        for atom in lookups_in(index)
+        atom: simplify.lookup(function(atom.value), atom.extent, atom.wraps) for atom in found
     }
     return dims.substitute(index, lookups)
 

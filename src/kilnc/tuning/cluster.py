@@ -8,7 +8,6 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -48,6 +47,11 @@ class Cluster:
         self._distributed, self._address = require("distributed", "cluster"), address
         self._threads = target.threads
         self._suits: dict[str, bool] = {}
+        if str(address).startswith("tls://") and not self._distributed.Security().tls_client_cert:
+            raise TuningError(
+                f"The cluster at {address} needs a certificate. Set DASK_DISTRIBUTED__COMM__TLS__"
+                "CA_FILE, and likewise CLIENT__CERT and CLIENT__KEY."
+            )
         try:
             self._client = self._distributed.Client(
                 str(address), timeout=_CONNECT_SECONDS, set_as_default=False
@@ -121,9 +125,11 @@ class Cluster:
                 yield schedule, outcome
 
     def _results(self, running: dict[str, Any]) -> Iterator[tuple[str, Outcome]]:
+        finished = threading.Semaphore(0)  # Dask's own `wait` needs a client that is the default.
+        for future in running.values():
+            future.add_done_callback(lambda _: finished.release())
         while running:
-            with suppress(TimeoutError, CancelledError):
-                self._distributed.wait(list(running.values()), _POLL_SECONDS, "FIRST_COMPLETED")
+            finished.acquire(timeout=_POLL_SECONDS)
             present = self._ask(self._client.nthreads)
             for address, future in list(running.items()):
                 if future.done() or address not in present:

@@ -28,6 +28,9 @@ _FILLER = 0x3C  # Repeated, it is an ordinary number in every type.
 _TURN_SECONDS = 5e-4
 # Pairs of turns, seconds, and the ratio above which a candidate is not worth more of either.
 _STAGES = ((1, 0.002, 1.5), (3, 0.015, 1.04), (10, 0.06, 0))
+_PATIENCE = (
+    6  # After so many times a stage's seconds, one more pair is enough: long calls vary less.
+)
 
 
 @dataclass(frozen=True)
@@ -103,9 +106,15 @@ def build(message: bytes, schedule: str) -> None:
     assert task.untuned.code and task.kernel(json.loads(schedule)).code
 
 
+@lru_cache(maxsize=256)
+def _usual_seconds(task: Task) -> float:
+    return sum(caller.turn() for _, caller, _ in _yardsticks(task))
+
+
 def prepare(message: bytes) -> float:
     """The seconds that one call of the untuned kernel takes, at all its sizes together."""
-    return sum(caller.turn() for _, caller, _ in _yardsticks(receive(message)))
+    _yardsticks(task := receive(message))
+    return _usual_seconds(task)
 
 
 def measure(message: bytes, schedule: str) -> Outcome:
@@ -125,7 +134,10 @@ def _take_turns(candidate: _Caller, untuned: _Caller) -> tuple[float, float]:
     pairs: list[tuple[float, float]] = []
     start = time.perf_counter()
     for count, seconds, hopeless in _STAGES:
-        while len(pairs) < count or time.perf_counter() - start < seconds:
+        before = len(pairs)
+        while (spent := time.perf_counter() - start) < seconds or len(pairs) < count:
+            if spent > _PATIENCE * seconds and len(pairs) > before:
+                break
             # Each goes first in every second pair.
             order = 1 if len(pairs) % 2 else -1
             ours, theirs = [caller.turn() for caller in (candidate, untuned)[::order]][::order]

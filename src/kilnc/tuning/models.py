@@ -21,7 +21,6 @@ from kilnc.api.specialising import SpecialisingModel, needs_values_message
 from kilnc.dtypes import Array
 from kilnc.errors import KilnWarning, UnsupportedError
 from kilnc.frontend.inputs import Shapes
-from kilnc.graph.convolutions import FORMS
 from kilnc.job import Job
 from kilnc.kernels import Progress
 from kilnc.kernels.records import UNTUNED, RecordsPath, Winner, Winners, kernel_key
@@ -142,21 +141,22 @@ class _Tuning:
         return rounds * contestants * sum(self.untuned.profile(self.points).values())
 
     def choose_forms(self, start: Build) -> Build:
-        """All places take each form at once, and each keeps the one in which its nodes ran best."""
-        places, winners = start.compilation.places, dict(start.job.winners.by_key)
+        """All places that can take a form do so at once. Each keeps the one that ran best."""
+        places, winners = start.compilation.places.by_name, dict(start.job.winners.by_key)
         each = self.compile_seconds * 2 + self.seconds_for(rounds=10, contestants=2)
-        if not places or each * len(FORMS) > self.options.budget * _FORMS_SHARE:
-            return start
+        until = self.options.seconds_left - self.options.budget * _FORMS_SHARE
         best = dict.fromkeys(places, _LEAST_FORM_GAIN)
-        for form in map(json.dumps, FORMS):
-            self.options.report("Comparing forms of convolution")
-            keys = dict.fromkeys(map(kernel_key, places), form)
+        for form in dict.fromkeys(form for place in places.values() for form in place.forms):
+            open_to = {name: x for name, x in places.items() if form in {*x.forms} - {x.taken}}
+            if not open_to or self.options.seconds_left - each < until:
+                continue
+            self.options.report("Comparing forms of layers")
+            keys = dict.fromkeys(map(kernel_key, open_to), json.dumps(form))
             other = self.build({**start.job.winners.by_key, **keys}, start)
-            found = compare(other, start, self.points, 0.3, places) if other is not start else {}
-            for place, ratio in found.items():
-                if ratio < best[place]:
-                    best[place] = self.relatives[kernel_key(place)] = ratio
-                    winners[kernel_key(place)] = form
+            for name, ratio in compare(other, start, self.points, 0.3, open_to).items():
+                if ratio < best[name]:
+                    best[name] = self.relatives[kernel_key(name)] = ratio
+                    winners[kernel_key(name)] = json.dumps(form)
         return self.build(winners, start)
 
     def searches(self, base: Build) -> list[Search]:

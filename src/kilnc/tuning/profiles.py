@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from kilnc.dtypes import Array
+from kilnc.graph.places import Place
 from kilnc.job import Job
 from kilnc.kernels import Kernel
 from kilnc.kernels.records import kernel_key
@@ -55,7 +56,7 @@ class Build:
     @cached_property
     def keys(self) -> list[str]:
         """Of all that a winner could change."""
-        return [*map(kernel_key, self.compilation.places), *self._keys]
+        return [*map(kernel_key, self.compilation.places.by_name), *self._keys]
 
     def serves(self, winners: Mapping[str, str]) -> bool:
         """Whether compiling with these would give the same."""
@@ -64,14 +65,14 @@ class Build:
     def step_times(self, points: Sequence[Feeds]) -> Array:
         return np.asarray(np.sum([self.model.time_steps(feeds)[0] for feeds in points], 0))
 
-    def parts(self, places: Mapping[str, Sequence[str]] | None = None) -> dict[str, list[int]]:
+    def parts(self, places: Mapping[str, Place] | None = None) -> dict[str, list[int]]:
         """The steps of each kernel, or of each place's nodes."""
         launches = self.launches.items()
         if places is None:
             return {key: [at for at, (own, _) in launches if own == key] for key in self.kernels}
         return {
-            place: [at for at, (_, step) in launches if not set(nodes).isdisjoint(step["nodes"])]
-            for place, nodes in places.items()
+            name: [at for at, (_, step) in launches if not place.nodes.isdisjoint(step["nodes"])]
+            for name, place in places.items()
         }
 
     def profile(self, points: Sequence[Feeds]) -> dict[str, float]:
@@ -100,7 +101,7 @@ def ratios(
     new: Build,
     old: Build,
     times: Mapping[Build, Array],
-    places: Mapping[str, Sequence[str]] | None = None,
+    places: Mapping[str, Place] | None = None,
 ) -> dict[str, Array]:
     """For each part that both have, its new time over its old in each round."""
     before = old.parts(places)
@@ -116,7 +117,7 @@ def compare(
     old: Build,
     points: Sequence[Feeds],
     seconds: float,
-    places: Mapping[str, Sequence[str]] | None = None,
+    places: Mapping[str, Place] | None = None,
 ) -> dict[str, float]:
     """The median of each part's `ratios`, raised by its standard error so that luck seldom wins."""
     found = ratios(new, old, take_turns([new, old], points, seconds), places)

@@ -23,8 +23,9 @@ from kilnc.dims import Condition
 from kilnc.dtypes import Array
 from kilnc.errors import ScheduleError
 from kilnc.kernels import compiling
-from kilnc.schedule import Schedule, choose_schedule, lower
-from kilnc.schedule.chooser import cheapest
+from kilnc.schedule import Schedule, lower
+from kilnc.schedule.chooser import cheapest, sketch_variants
+from kilnc.schedule.plans import lower_nests
 from kilnc.tuning.features import features_of
 from kilnc.tuning.tasks import Task, receive
 
@@ -116,10 +117,14 @@ def grant(message: bytes, wishes: list[Wish], known: set[int]) -> list[Candidate
     for wish in wishes:
         granter = _Granter(wish, _closed_variants(task))
         try:
-            schedule = choose_schedule(task.definition, task.target, granter)
-            if (own := digest(text := json.dumps(schedule.to_json()))) not in known:
+            variants = sketch_variants(task.definition, task.target, granter)
+            text = json.dumps(Schedule(tuple(variants)).to_json())
+            if (own := digest(text)) not in known:
                 known.add(own)
-                found.append(Candidate(granter.taken, text, describe(task, schedule)))
+                nests = [(variant.when, nest) for variant, nest in variants.items()]
+                function = lower_nests(task.definition, nests, task.target.lanes)
+                features = features_of(function, task.sizes[-1], task.target)
+                found.append(Candidate(granter.taken, text, features))
         except ScheduleError:
             continue  # Such as one that would unroll too much.
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from kilnc import dims, te
 from kilnc.dims import Atom, Dim, Variable
@@ -78,7 +79,7 @@ class CacheRead(Step, verb="cache_read"):
         load = loads[self.occurrence]
         copied = _with_its_guards(load, stage.value)
         used = [axis for axis in stage.axes + stage.reduce_axes if axis in copied.atoms]
-        axes = tuple(Variable(axis.name, axis.extent) for axis in used)
+        axes = tuple(_twin(axis, self.cache) for axis in used)
         body = te.substitute(copied, {old: new.dim for old, new in zip(used, axes, strict=True)})
         cache = te.Tensor(self.cache, tuple(axis.extent for axis in axes), load.dtype, axes, body)
         copy = Stage.of(cache)
@@ -117,11 +118,17 @@ def _check_untouched(nest: Nest, stage: Stage, verb: str) -> None:
             raise ScheduleError(f"Use {verb} on {stage.name!r} before splitting its loops.")
 
 
+@lru_cache(maxsize=1 << 10)
+def _twin(axis: Variable, stage: str) -> Variable:
+    """The same for all schedules of a kernel, which then share their index arithmetic."""
+    return Variable(axis.name, axis.extent)
+
+
 def _take_over(
     stage: Stage, name: str, leading: list[Variable], value: te.Expr, summed: list[Variable]
 ) -> Stage:
     """A new stage that does as `stage` does with `value`, for its axes and `leading` ones."""
-    axes = [Variable(axis.name, axis.extent) for axis in (*stage.axes, *summed)]
+    axes = [_twin(axis, name) for axis in (*stage.axes, *summed)]
     renaming: dict[Atom, Dim] = {
         old: 0 if new.extent == 1 else new.dim
         for old, new in zip((*stage.axes, *summed), axes, strict=True)
