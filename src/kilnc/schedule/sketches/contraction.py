@@ -30,6 +30,7 @@ from kilnc.target import WORD
 
 _LONGEST_UNROLLED_WINDOW = 7
 _MOST_UNROLLED_PRODUCTS = 64
+_DEEP = 256  # Steps, over which a longer body is worth compiling.
 _UNROLLED_EPILOGUE_COST = 12
 _ANY_ROWS = 840  # Stands for an open number: a multiple of every tile, so that it favours none.
 _DIVISION_CYCLES = 3  # To find where a row starts, when rows are not evenly spaced.
@@ -245,7 +246,8 @@ def _unroll_terms(form: Product, summed: list[Loop], tile: RegisterTile) -> None
 
     def cost(factor: int) -> float:
         code = (factor + count % factor) * tile.rows * tile.vectors
-        return 1 / factor + (code > _MOST_UNROLLED_PRODUCTS) + (count < 4 * factor)
+        most = _MOST_UNROLLED_PRODUCTS * (1.5 if count >= _DEEP else 1)
+        return 1 / factor + (code > most) + (count < 4 * factor)
 
     if (factor := draft.choose(f"{sums.name}.unroll", (1, 2, 4), cost)) > 1:
         summed[-1], within = draft.split(sums, loop, factor, "step")

@@ -157,6 +157,7 @@ def blocking_cycles(
     cold = weights * problem.broadcast / _MEMORY_BYTES
     if not blocking.rows_outside:  # Each panel is prefetched while the block works on the last.
         readers = min(row_blocks, math.ceil(target.threads / problem.batch))
-        cold = max(cold - arithmetic * column_blocks, 0) * readers
+        # The fewer its rows, the less of that is hidden, even before bandwidth runs out.
+        cold *= readers * cold / (cold + arithmetic * column_blocks or 1)
     stalls = problem.batch * cold / target.threads
     return finish_time(tasks, arithmetic + far / 32 + 60, target.threads) + stalls
