@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests run side by side, where threads that spin would starve one another.
 SHARING := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1
 
-.PHONY: demo test export race race-int8 race-kernels race-reorders race-tuner race-pruned race-sizes race-partitions pretrain clean
+.PHONY: demo test export race race-int8 race-kernels race-reorders race-tuner race-pruned race-sizes race-partitions race-serving fuzz pretrain clean
 
 demo: $(VENV)/.product
 	$(BIN)/kilnc demo
@@ -46,6 +46,13 @@ race-sizes: $(VENV)/.benchmarks
 race-partitions: $(VENV)/.benchmarks
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	$(BIN)/python benchmarks/partitioning.py $(ARGS)
+
+race-serving: $(VENV)/.backends
+	$(BIN)/python benchmarks/serving.py $(ARGS)
+
+fuzz: $(VENV)/.test
+	$(BIN)/python tests/mutations.py 0 2000
+	$(BIN)/python tests/random_graphs.py 0 10000
 
 pretrain: $(VENV)/.tune
 	$(BIN)/python benchmarks/pretrain.py --records $(VENV)/pretraining.sqlite $(ARGS)

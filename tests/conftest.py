@@ -1,5 +1,8 @@
 import os
+import shutil
+import subprocess
 import tempfile
+from pathlib import Path
 
 import emulation
 import pytest
@@ -25,7 +28,7 @@ X86_LEVELS = ["x86-64-v2", "x86-64-v3", "x86-64-v4"]
 @pytest.fixture(autouse=True)
 def brief_races(monkeypatch, request):
     """Only the tuner's tests depend on how long a model is timed."""
-    if request.module.__name__ in ("test_tuning", "test_cluster"):
+    if request.node.get_closest_marker("full_races"):
         return
     monkeypatch.setattr(racing, "_ROUND_SECONDS", 0.005)
     monkeypatch.setattr(racing, "_PAUSE_SECONDS", 0)
@@ -88,3 +91,21 @@ def bfloat16_level(request, monkeypatch):
 )
 def integer_level(request, monkeypatch):
     yield from _with_matrix_unit(request.param, monkeypatch)
+
+
+@pytest.fixture
+def build_c(tmp_path):
+    """From a program's text and an exported folder, to the program."""
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+
+    def build(text, folder, name="model"):
+        folder, program = Path(folder).absolute(), tmp_path / "program"
+        flags = "-x c - -std=gnu11 -trigraphs -Wall -Wextra -Werror -pthread"
+        paths = [f"-I{folder}", f"-L{folder}", f"-Wl,-rpath,{folder}", f"-l{name}"]
+        subprocess.run(
+            ["cc", *flags.split(), *paths, "-o", program], input=text.encode(), check=True
+        )
+        return program
+
+    return build

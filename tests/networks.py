@@ -17,10 +17,10 @@ def weight(*shape):
     )
 
 
-def encoder(layers=2, width=32, heads=4, vocabulary=50):
+def encoder(layers=2, width=32, heads=4, vocabulary=50, mask_name="mask"):
     """Spelled out as older exporters do, shape arithmetic and all."""
     b = Builder(opset=11)
-    ids, mask = (b.input(name, ("batch", "length"), np.int64) for name in ("input_ids", "mask"))
+    ids, mask = (b.input(name, ("batch", "length"), np.int64) for name in ("input_ids", mask_name))
 
     def norm(x):
         centred = b.Sub(x, b.ReduceMean(x, axes=[-1]))

@@ -1,7 +1,12 @@
-"""Random graphs against ONNX Runtime: fusion, layouts and the memory plan, in every mixture."""
+"""Random graphs against ONNX Runtime: fusion, layouts and the memory plan, in every mixture.
+
+python tests/random_graphs.py FIRST_SEED COUNT [MOST_NODES]
+"""
+
+import sys
+import traceback
 
 import numpy as np
-import pytest
 from support import Builder, assert_matches_reference, normal, pick
 
 
@@ -125,13 +130,60 @@ class RandomGraph:
         padded = self.b.Pad(x, [0, *before, 0, *after], self.choose([0.0, 1.5]))
         return padded, tuple(map(sum, zip(sizes, before, after, strict=True)))
 
+    def add_where(self, x, *sizes):
+        """Its sides meet where it switches, so a rounding cannot make a jump."""
+        other = self.other(sizes)
+        return self.b.Where(
+            self.b.Less(x, other), self.b.Add(self.b.Sub(x, other), x), other
+        ), sizes
 
-@pytest.mark.parametrize("seed", range(60))
-def test_random_graph(seed):
+    def add_split(self, x, *sizes):
+        if sizes[axis := self.choose([0, 1, 2])] < 2:
+            return None
+        lengths, taken = [sizes[axis] // 2, (sizes[axis] + 1) // 2], self.choose([0, 1])
+        parts = self.b.Split(x, lengths, axis=axis + 1, outputs=2)
+        self.values.append((parts[1 - taken], self.resized(sizes, axis, lengths[1 - taken])))
+        return parts[taken], self.resized(sizes, axis, lengths[taken])
+
+    def add_tile(self, x, *sizes):
+        repeats = self.resized((1, 1, 1), self.choose([0, 1, 2]), self.choose([2, 3]))
+        return self.b.Tile(x, [1, *repeats]), tuple(np.multiply(sizes, repeats).tolist())
+
+    def add_running_sum(self, x, *sizes):
+        flags = {"exclusive": self.choose([0, 1]), "reverse": self.choose([0, 1])}
+        return self.b.Mul(self.b.CumSum(x, self.choose([1, 2, 3]), **flags), 0.2), sizes
+
+    def add_resize(self, x, c, h, w):
+        mode = self.choose(["nearest", "linear"])
+        return self.b.Resize(x, None, np.float32([1, 1, 2, 2]), mode=mode), (c, 2 * h, 2 * w)
+
+    def add_transposed_convolution(self, x, c, h, w):
+        size, filters = self.choose([2, 3]), self.choose([3, 16])
+        y = self.b.ConvTranspose(
+            x, self.weight(c, filters, size, size, scale=c**-0.5), strides=[2, 1]
+        )
+        return y, (filters, 2 * h - 2 + size, w - 1 + size)
+
+
+def check(seed, most_nodes=12):
     graph = RandomGraph(seed)
-    while len(graph.values) < 3 + seed % 10:
+    while len(graph.values) < 3 + seed % (most_nodes - 2):
         graph.grow()
     outputs = dict.fromkeys([graph.values[-1][0], graph.choose(graph.values[1:])[0]])
     batches = [1, 3] if graph.batch == "batch" else [graph.batch]
     feeds = [{"x": normal(graph.random, batch, *graph.sizes)} for batch in batches]
-    assert_matches_reference(graph.b.model(*outputs), *feeds, tolerance=1e-4)
+    proto = graph.b.model(*outputs)
+    assert_matches_reference(proto, *feeds, tolerance=1e-4, backends=["native"])
+
+
+if __name__ == "__main__":
+    first, count, *most_nodes = map(int, sys.argv[1:])
+    failures = 0
+    for seed in range(first, first + count):
+        try:
+            check(seed, *most_nodes)
+        except Exception:
+            failures += 1
+            print(f"Seed {seed}: {traceback.format_exc(-3)}", flush=True)
+    print(f"{count - failures} of {count} agree.")
+    sys.exit(failures > 0)

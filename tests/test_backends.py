@@ -284,6 +284,31 @@ def test_the_optional_backends(backend):
         assert_matches_reference(proto, feeds, tolerance=1e-4, backends=[backend])
 
 
+def test_pytorch_resizes_and_pads_as_onnx_does():
+    b, feeds = Builder(), {"x": weight(2, 4, 7, 6)}
+    x, scales = b.input("x", (2, 4, 7, 6)), np.float32([1, 1, 2, 0.6])
+    resizes = [
+        b.Resize(x, None, *target, mode=mode, coordinate_transformation_mode=coordinates)
+        for target in ([scales], [None, [2, 4, 5, 13]])
+        for mode, coordinates in [
+            *(("linear", own) for own in ("half_pixel", "align_corners", "pytorch_half_pixel")),
+            ("nearest", "asymmetric"),
+        ]
+    ]
+    windows = {"strides": [2, 3], "pads": [1, 0, 0, 1]}
+    proto = b.model(
+        *resizes,
+        b.ConvTranspose(
+            x, weight(4, 3, 3, 3), weight(6), group=2, output_padding=[1, 2], **windows
+        ),
+        b.MaxPool(x, kernel_shape=[3, 2], ceil_mode=1, **windows),
+        b.Conv(x, weight(3, 4, 2, 3), auto_pad="SAME_LOWER", strides=[2, 2]),
+        b.AveragePool(x, kernel_shape=[2, 3], auto_pad="SAME_UPPER", strides=[1, 2]),
+        b.InstanceNormalization(x, weight(4), weight(4)),
+    )
+    assert_matches_reference(proto, feeds, backends=["torch"])
+
+
 def test_the_commands_show_the_placement(tmp_path):
     onnx.save(layers("com.microsoft.Gelu"), tmp_path / "m.onnx")
 

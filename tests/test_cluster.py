@@ -14,6 +14,8 @@ from test_tuning import samples, task_of
 import kilnc
 from kilnc.tuning import cluster, tune_kernel
 
+pytestmark = pytest.mark.full_races
+
 
 @pytest.fixture(scope="module")
 def client():

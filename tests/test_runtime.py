@@ -152,7 +152,7 @@ def test_loading_imports_neither_onnx_nor_the_compiler_and_maps_the_weights(save
         packages = {name.split(".")[1] for name in sys.modules if name.startswith("kilnc.")}
         print(*sorted(packages), "onnx" in sys.modules)
     """
-    assert python(code, saved) == "dims dtypes errors runtime target version False"
+    assert python(code, saved) == "dims dtypes errors forks runtime target version False"
 
 
 def test_any_altered_or_missing_byte_is_refused(saved, tmp_path):

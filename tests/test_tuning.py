@@ -31,6 +31,8 @@ from kilnc.tuning.space import Candidate, Wish
 from kilnc.tuning.tasks import Task
 from kilnc.workers import Failure, Worker
 
+pytestmark = pytest.mark.full_races
+
 
 def task_of(tensors, *sizes):
     return Task.of(kilnc.build(tensors)._kernel, sizes or [{}])

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from kilnc import dtypes, frontend, pipeline
 from kilnc.dtypes import Array
 from kilnc.errors import KilnWarning, UnsupportedError
 from kilnc.frontend.inputs import Shapes
+from kilnc.frontend.protos import metadata_of
 from kilnc.graph.constants import Evaluator
 from kilnc.kernels import Progress, compiling
 from kilnc.kernels.records import UNTUNED, RecordsPath, Winners
 from kilnc.runtime.pool import thread_count
-from kilnc.target import LEVELS, Target, find_target
+from kilnc.runtime.variants import merge_variants
+from kilnc.target import LEVELS, Target, find_targets, rank_of
 
 
 @dataclass(frozen=True)
@@ -25,27 +28,42 @@ class Job:
     bfloat16: bool = False
     literal: bool = False  # Quantized operators run as they are defined, with no integer kernels.
     winners: Winners = UNTUNED
+    alternatives: tuple[Job, ...] = ()  # For other levels of CPU, in the same artifact.
 
     @staticmethod
     def of(
         model: frontend.ModelSource,
         shapes: Shapes | None = None,
-        target: str = "host",
+        target: str | Sequence[str] = "host",
         precision: str = "f32",
         threads: int | None = None,
         records: RecordsPath | Winners = None,
     ) -> Job:
         if precision not in ("f32", "bf16"):
             raise UnsupportedError(f"Unknown precision {precision!r}. Use 'f32' or 'bf16'.")
-        name, bfloat16 = str(target).lower(), precision == "bf16"
-        source = frontend.read_source(model)
+        source, bfloat16 = frontend.read_source(model), precision == "bf16"
         narrow = [dtypes.bfloat16] * bfloat16 + [dtypes.uint8] * frontend.is_quantized(source.proto)
-        described = find_target(name, thread_count(threads), narrow)
-        if bfloat16 and not described.has_bfloat16:
-            warnings.warn(_without_bfloat16(name), KilnWarning, stacklevel=3)
-        shapes = {} if shapes is None else shapes
-        winners = records if isinstance(records, Winners) else Winners.stored(records, described)
-        return Job(source, shapes, described, bfloat16 and described.has_bfloat16, winners=winners)
+        levels = find_targets(target, thread_count(threads), narrow)
+        if bfloat16 and not any(level.has_bfloat16 for level in levels):
+            warnings.warn(_without_bfloat16(str(target).lower()), KilnWarning, stacklevel=3)
+        # The first is the one that this machine would run, and so the one that tools look into.
+        levels.sort(key=lambda level: bool(level.missing_features()))
+
+        def job_for(level: Target) -> Job:
+            if isinstance(records, Winners):
+                own = records if level is levels[0] else UNTUNED
+            else:
+                own = Winners.stored(records, level)
+            given = {} if shapes is None else shapes
+            return Job(source, given, level, bfloat16 and level.has_bfloat16, winners=own)
+
+        first, *others = map(job_for, levels)
+        return replace(first, alternatives=tuple(others))
+
+    @property
+    def levels(self) -> list[Job]:
+        """The best first."""
+        return sorted([self, *self.alternatives], key=lambda job: rank_of(job.target))
 
     def run(
         self,
@@ -55,25 +73,33 @@ class Job:
         may_specialise: bool = True,
     ) -> pipeline.Compilation:
         """Raises `NeedsValues` if `values` lacks an input whose contents decide a shape."""
-        folded = [
-            name for name in frontend.optional_inputs(self.source.proto) if name not in overridden
-        ]
+        proto = self.source.proto
+        folded = [name for name in frontend.optional_inputs(proto) if name not in overridden]
         with compiling():
             evaluator = Evaluator(self.target.threads)
             imported = frontend.import_model(
                 self.source, self.shapes, evaluator, values, overridden, may_specialise
             )
-            return pipeline.compile_graph(
-                imported.graph,
-                self.target,
-                self.bfloat16,
-                evaluator,
-                imported.nodes,
-                folded,
-                progress,
-                self.literal,
-                self.winners,
-            )
+            made = {
+                job.target.name: pipeline.compile_graph(
+                    imported.graph,
+                    job.target,
+                    job.bfloat16,
+                    evaluator,
+                    imported.nodes,
+                    folded,
+                    progress,
+                    self.literal,
+                    job.winners,
+                )
+                for job in self.levels
+            }
+        artifacts = [compilation.artifact for compilation in made.values()]
+        artifact = merge_variants(artifacts) if self.alternatives else artifacts[0]
+        artifact.manifest["metadata"] = metadata_of(proto)
+        own = made[self.target.name]
+        loops = [partial(kernel.show, "loops") for kernel in own.program.kernels.values()]
+        return replace(own, artifact=replace(artifact, loops=loops))
 
 
 def _without_bfloat16(target: str) -> str:

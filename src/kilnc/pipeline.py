@@ -24,7 +24,7 @@ from kilnc.graph.program import Program, sequence
 from kilnc.graph.pruning import prune_rows
 from kilnc.graph.rewriting import rewrite
 from kilnc.kernels import Progress, generate_code, runtime_code
-from kilnc.kernels.records import UNTUNED, Winners
+from kilnc.kernels.records import UNTUNED, Winners, kernel_key
 from kilnc.runtime.artifact import Artifact, platform_entry
 from kilnc.runtime.manifest import Manifest, TensorEntry, VariantEntry
 from kilnc.target import Target
@@ -122,7 +122,12 @@ def _variant(program: Program, calls: list[Call], target: Target, bfloat16: bool
         "driver": 1,
         "weights": 2 + len(program.kernels),
         "kernels": [
-            {"code": section, "operators": operators[symbol], "schedule": kernel.schedule.to_json()}
+            {
+                "code": section,
+                "operators": operators[symbol],
+                "key": kernel_key(kernel.definition),
+                "schedule": kernel.schedule.to_json(),
+            }
             for section, (symbol, kernel) in enumerate(program.kernels.items(), 2)
         ],
         "steps": program.steps,

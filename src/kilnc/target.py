@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import platform
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -115,6 +115,9 @@ _AVX512 = Target(
     "x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, True, (_ON_INT16,), level2_bytes=1 << 20
 )
 
+FAMILY = "x86-64"
+TILE_PERMISSION = 158, 0x1023, 18  # The system call: arch_prctl, to request, AMX's data.
+
 # Best first.
 LEVELS = (
     replace(_AVX512, name="x86-64-v4-amx", features=_AMX, dots=_AMX_DOTS),
@@ -131,6 +134,11 @@ LEVELS = (
 def portable() -> Target:
     """Plain LLVM vectors for this machine's baseline, which LLVM splits up as it must."""
     return Target("portable", host_architecture(), "", (), 16, 16, False)
+
+
+def baseline(architecture: str) -> Target:
+    """For code that must run on any CPU of the architecture."""
+    return Target("baseline", architecture, "", (), 16, 16, False)
 
 
 @cache
@@ -169,10 +177,9 @@ def missing_features(needed: tuple[str, ...]) -> list[str]:
 @cache
 def _may_use_tiles() -> bool:
     """Linux kills a process that touches AMX's registers without having asked for them."""
-    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
     if sys.platform != "linux":
         return False
-    return not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
+    return not ctypes.CDLL(None).syscall(*map(ctypes.c_long, TILE_PERMISSION))
 
 
 @cache
@@ -216,3 +223,24 @@ def find_target(name: str = "host", threads: int = 1, dots: Collection[DType] = 
         level1_bytes=caches.get("level1_bytes") or target.level1_bytes,
         level2_bytes=caches.get("level2_bytes") or target.level2_bytes,
     )
+
+
+def find_targets(
+    names: str | Sequence[str], threads: int = 1, dots: Collection[DType] = ()
+) -> list[Target]:
+    """From a list, or from text with commas. The best come first.
+
+    `x86-64` is each level that is of use with the types in `dots`.
+    """
+    listed = names if isinstance(names, list | tuple) else str(names).split(",")
+    found: dict[str, Target] = {}
+    for name in (str(one).strip().lower() for one in listed or [""]):
+        family = {(x.cpu, *x.dots_on(dots)): x.name for x in LEVELS if x.name.startswith(FAMILY)}
+        for own in family.values() if name == FAMILY else [name]:
+            target = find_target(own, threads, dots)
+            found[target.name] = target
+    return sorted(found.values(), key=rank_of)
+
+
+def rank_of(target: Target) -> int:
+    return [*(level.name for level in LEVELS), target.name].index(target.name)

@@ -20,7 +20,7 @@ from kilnc.runtime.model import Feeds
 def compile(
     model: frontend.ModelSource,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    target: str = "host",
+    target: str | Sequence[str] = "host",
     precision: str = "f32",
     threads: int | None = None,
     backends: Sequence[str] | None = None,
@@ -35,7 +35,8 @@ def compile(
         model: A path, an `hf://owner/repository/file.onnx` address, bytes, or a `ModelProto`.
         shapes: Shapes of inputs by name. A named size that one of them fixes is fixed in every
             input; the others stay symbolic, and one compile serves all their values.
-        target: `"host"`, or a level of CPU such as `"x86-64-v3"`.
+        target: `"host"`, or a level of CPU such as `"x86-64-v3"`. With a list, or `"x86-64"`
+            for all, the artifact holds each, and the best is taken when it is loaded.
         precision: `"f32"`: the model's own types. `"bf16"` rounds the operands of products to
             bfloat16; a CPU with no instruction for those gets f32, and a `KilnWarning`.
         threads: At most this many run a call. By default `KILNC_NUM_THREADS`, or all we may use.

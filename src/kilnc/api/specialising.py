@@ -7,9 +7,9 @@ into the weights. Both are rare outside ONNX's own tests.
 from __future__ import annotations
 
 import os
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 
 import onnx
 
@@ -17,9 +17,10 @@ from kilnc import frontend
 from kilnc.dtypes import Array
 from kilnc.errors import ArtifactError, InputError, ModelError
 from kilnc.frontend.inputs import Shapes, declared_shape, make_inputs
-from kilnc.frontend.protos import node_name
+from kilnc.frontend.protos import metadata_of, node_name
 from kilnc.frontend.source import element_type
 from kilnc.job import Job
+from kilnc.kernels import compiling
 from kilnc.runtime import Model, NativeModel, Region, TensorSpec
 from kilnc.runtime.arguments import as_array, bind_sizes, check_names, quoted
 from kilnc.runtime.model import Feeds
@@ -37,7 +38,7 @@ class SpecialisingModel(Model):
         self._build, self.default, self._deciding = build, default, deciding
         self._optional = frontend.optional_inputs(proto)
         self._compiled: OrderedDict[Hashable, Model] = OrderedDict()
-        self._lock = threading.Lock()
+        self.metadata = metadata_of(proto)
         self._infos = {info.name: info for info in proto.graph.input}
         if default:
             self.inputs, self.outputs, self.placement = (
@@ -51,14 +52,13 @@ class SpecialisingModel(Model):
             self.placement = [Region("native", tuple(map(node_name, proto.graph.node)))]
         self.threads = job.target.threads
 
-    def run(self, feeds: Feeds) -> dict[str, Array]:
+    def run(self, feeds: Feeds, out: Feeds | None = None) -> dict[str, Array]:
         check_names(feeds, self.inputs, self._optional)
         overridden = frozenset(name for name in self._optional if name in feeds)
         if self.default and not overridden:
-            return self.default.run(feeds)
-        with self._lock:
-            model = self._specialised(feeds, overridden)
-        return model.run({spec.name: feeds[spec.name] for spec in model.inputs})
+            return self.default.run(feeds, out)
+        model = self._specialised(feeds, overridden)
+        return model.run({spec.name: feeds[spec.name] for spec in model.inputs}, out)
 
     def _specialised(self, feeds: Feeds, overridden: frozenset[str]) -> Model:
         specs = [spec for spec in self.inputs if spec.name in self._deciding]
@@ -66,21 +66,23 @@ class SpecialisingModel(Model):
         values = {spec.name: as_array(feeds[spec.name], spec) for spec in specs}
         bind_sizes(specs, [array.shape for array in values.values()])
         key = overridden, tuple((name, array.tobytes()) for name, array in values.items())
-        if key not in self._compiled:
+        with suppress(KeyError):
+            self._compiled.move_to_end(key)
+            return self._compiled[key]
+        with compiling():  # A lock of its own might be held for good in a forked child.
             try:
-                self._compiled[key] = model = self._build(values, overridden)
+                model = self._compiled.get(key) or self._build(values, overridden)
             except frontend.NeedsValues as needed:
-                self._deciding += needed.names
+                self._deciding = list(dict.fromkeys(self._deciding + needed.names))
                 return self._specialised(feeds, overridden)
             except ModelError as error:
                 raise InputError(
                     f"With these values of {quoted(values or overridden)}: {error}"
                 ) from None
-            self.placement = model.placement
+            self._compiled[key], self.placement = model, model.placement
             if len(self._compiled) > _MOST_SPECIALISATIONS:
                 self._compiled.popitem(last=False)
-        self._compiled.move_to_end(key)
-        return self._compiled[key]
+        return model
 
     @property
     def natives(self) -> list[NativeModel]:

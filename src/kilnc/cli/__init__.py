@@ -9,14 +9,28 @@ from typing import Annotated
 import typer
 
 import kilnc
-from kilnc.cli import bench, compiling, compress, demo, inspect, records, reorder, track, tune
+from kilnc.cli import (
+    bench,
+    cache,
+    compiling,
+    compress,
+    demo,
+    export,
+    inspect,
+    records,
+    reorder,
+    track,
+    tune,
+)
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("demo")(demo.demo)
 app.command("compile")(compiling.compile_command)
 app.command("run")(compiling.run)
 app.command("bench")(bench.bench)
 app.command("inspect")(inspect.inspect)
+app.command("export")(export.export)
+app.add_typer(cache.app, name="cache")
 app.command("tune")(tune.tune)
 app.add_typer(records.app, name="records")
 app.command("compress")(compress.compress)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kilnc.cli import options
-from kilnc.cli.options import Request, parse_shapes
+from kilnc.cli.options import Request, check_destination, parse_shapes
 from kilnc.cli.output import (
     milliseconds,
     print_json,
@@ -19,11 +19,9 @@ from kilnc.cli.output import (
 )
 from kilnc.errors import KilnError
 from kilnc.report.feeds import feeds_for
-from kilnc.report.peers import operand_type
-from kilnc.report.profile import KernelUse, kernel_uses, summary
-from kilnc.runtime import Model, NativeModel, Region
-from kilnc.runtime.model import Feeds
-from kilnc.target import find_target
+from kilnc.report.overview import overview
+from kilnc.report.profile import summary
+from kilnc.runtime import NativeModel, Region
 
 if TYPE_CHECKING:
     from kilnc.pipeline import Compilation
@@ -42,6 +40,13 @@ def inspect(
     profile: Annotated[
         bool, typer.Option("--profile", help="Run the model and time each kernel.")
     ] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Profile it, and write all as one page.")
+    ] = None,
+    original: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="With --html, show the error against this model."),
+    ] = None,
     shape: options.ShapeOption = None,
     inputs: options.InputsOption = None,
     target: options.TargetOption = "host",
@@ -58,6 +63,10 @@ def inspect(
     request = Request(
         model, parse_shapes(shape), target, precision, threads, backends, records, inputs
     )
+    if (original and not html) or (html and level):
+        raise KilnError("--original goes with --html, and --html does not go with --ir.")
+    if html:
+        check_destination(html, model, inputs, original, records)
     if level is not None:
         listings = _listings(*_open_native(request), level, kernel)
         text = "\n\n".join(f"# {title}\n{listing}" for title, listing in listings.items())
@@ -69,8 +78,14 @@ def inspect(
     opened, _ = request.open()
     if (whole := getattr(opened, "default", opened)) is None:
         _open_native(request)  # It says which input is to blame.
+    if html:
+        from kilnc.cli.html import write_page
+
+        write_page(request, whole, html, original)
+        print_json({"output": str(html)}) if json else print(printable(f"Wrote {html}."))
+        return
     feeds = feeds_for(whole, inputs, request.shapes) if profile else None
-    report = _report(whole, feeds)
+    report = overview(whole, feeds)
     if json:
         print_json(report)
     else:
@@ -121,46 +136,6 @@ def _listings(
         return {level: str(compilation.graph if level == "graph" else compilation.program)}
     kernels = list(compilation.program.kernels.values())
     return {title: kernels[number].show(level) for number, title in titles.items()}
-
-
-def _report(model: Model, feeds: Feeds | None) -> dict[str, Any]:
-    """With `feeds`, a profile."""
-    natives, kernels, uses = model.natives, list[dict[str, Any]](), list[KernelUse]()
-    given = model.native_feeds(feeds) if feeds is not None else [None] * len(natives)
-    for native, own_feeds in zip(natives, given, strict=True):
-        own = kernel_uses(native, own_feeds)
-        kernels += [
-            asdict(use)
-            | {"number": len(uses) + use.number}
-            | {"schedule": native.variant["kernels"][use.number]["schedule"]}
-            for use in own
-        ]
-        uses += own
-    report = {
-        "inputs": {spec.name: str(spec) for spec in model.inputs},
-        "outputs": {spec.name: str(spec) for spec in model.outputs},
-        "target": natives[0].variant["target"] if natives else None,
-        "threads": model.threads,
-        "weight_bytes": sum(len(x.artifact.sections[x.variant["weights"]]) for x in natives),
-        "placement": list(map(asdict, model.placement)),
-        "kernels": kernels,
-    }
-    if feeds is not None and natives:
-        _add_roofline(report, natives[0], uses)
-    return report
-
-
-def _add_roofline(report: dict[str, Any], model: NativeModel, uses: list[KernelUse]) -> None:
-    from kilnc.report.roofline import measure_roofline
-
-    working_set = min(report["weight_bytes"], sum(use.bytes for use in uses))
-    target = find_target(report["target"], model.threads)
-    roofline = measure_roofline(target, working_set, operand_type(model))
-    report["roofline"] = asdict(roofline)
-    for entry, use in zip(report["kernels"], uses, strict=True):
-        entry["of_roofline"] = roofline.least_seconds(use.operations, use.bytes) / max(
-            use.seconds, 1e-9
-        )
 
 
 def _print_report(report: dict[str, Any], placement: list[Region], profiled: bool) -> None:

@@ -13,7 +13,7 @@ from kilnc.archives import read_arrays
 from kilnc.cli.output import progress_bar
 from kilnc.errors import KilnError
 from kilnc.runtime import Model, load
-from kilnc.runtime.artifact import MODEL
+from kilnc.runtime.loading import is_compiled, read_model
 from kilnc.target import LEVELS
 
 if TYPE_CHECKING:
@@ -32,7 +32,11 @@ ShapeOption = Annotated[
     typer.Option("--shape", metavar="NAME=AxB", help="An input's shape, such as input_ids=1x128."),
 ]
 TargetOption = Annotated[
-    str, typer.Option(help=f"host, {', '.join(level.name for level in reversed(LEVELS))}.")
+    str,
+    typer.Option(
+        help=f"host, {', '.join(level.name for level in reversed(LEVELS))}. "
+        "Several with commas, or x86-64 for all."
+    ),
 ]
 PrecisionOption = Annotated[str, typer.Option(help="f32, or bf16 for the operands of products.")]
 ThreadsOption = Annotated[int | None, typer.Option(help="Default: all that this process may use.")]
@@ -87,15 +91,7 @@ class Request:
 
     @property
     def is_compiled(self) -> bool:
-        """By its content if it has any, and otherwise by its name."""
-        try:
-            with Path(self.model).open("rb") as file:
-                start = file.read(len(MODEL.magic))
-        except (OSError, ValueError):
-            start = b""
-        return start == MODEL.magic or (
-            len(start) < len(MODEL.magic) and self.model.lower().endswith(".kiln")
-        )
+        return is_compiled(self.model)
 
     def job(self) -> Job:
         from kilnc.job import Job  # A .kiln file runs without the compiler.
@@ -109,14 +105,14 @@ class Request:
             self.records,
         )
 
-    def open(self) -> tuple[Model, Path | None]:
+    def open(self, for_elsewhere: bool = False) -> tuple[Model, Path | None]:
         """The model, and the ONNX file that it was compiled from just now, if it was."""
         if self.is_compiled:
             if (self.target, self.precision, self.backends) != ("host", "f32", None):
                 raise KilnError(
                     f"{self.model} is compiled already, for its own target and precision."
                 )
-            return load(self.model, self.threads), None
+            return (read_model if for_elsewhere else load)(self.model, self.threads), None
         from kilnc.api.compiling import compile_job
         from kilnc.api.placing import Placing
 

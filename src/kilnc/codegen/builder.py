@@ -136,6 +136,7 @@ class Module:
         self.declarations: dict[str, str] = {}
         self.definitions: list[str] = []
         self.defined: set[str] = set()
+        self.texts: dict[bytes, str] = {}
 
     @contextmanager
     def function(
@@ -217,6 +218,17 @@ class Builder:
 
     def symbol(self, name: str) -> Value:
         return Value(self, "ptr", 1, f"@{name}")
+
+    def text(self, text: str) -> Value:
+        """A C string."""
+        content, known = text.encode(errors="replace") + b"\0", self.module.texts
+        if content not in known:
+            known[content] = f"text.{len(known)}"
+            spelled = "".join(f"\\{byte:02x}" for byte in content)
+            self.module.definitions.append(
+                f'@{known[content]} = private constant [{len(content)} x i8] c"{spelled}"'
+            )
+        return self.symbol(known[content])
 
     def splat(self, value: Value, lanes: int) -> Value:
         if value.lanes == lanes:

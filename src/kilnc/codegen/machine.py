@@ -28,6 +28,7 @@ def new_module(target: Target) -> Module:
 def _machine(triple: str, cpu: str, features: tuple[str, ...], effort: int) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()  # Without it, inline assembly aborts the process.
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=cpu,
         features=",".join(f"+{feature}" for feature in features),

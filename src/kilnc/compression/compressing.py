@@ -142,7 +142,9 @@ def explain(
     network, given = open_network(frontend.read_source(model), None, None), Configuration(config)
     rows = []
     if density := _density(prune, given, False):
-        rows += Pruner(network, given.strategies(PRUNER), density, None).explanation(has_data=True)
+        rows += Pruner(
+            network, given.strategies(PRUNER), density, None, expects_data=True
+        ).explanation()
     if distill or given.has(DISTILLER):
         rows += Losses(network, given.strategies(DISTILLER)).explanation()
     return rows + (Choices(network, given.strategies(QUANTIZER)).explanation() if quantize else [])

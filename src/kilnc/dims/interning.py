@@ -5,19 +5,17 @@ The compiler makes and asks millions of these, so both tools here are leaner tha
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from kilnc.forks import fork_safe
+
 Value = TypeVar("Value")
 
 _instances: dict[tuple[Any, ...], _Entry] = {}
-_lock = threading.RLock()  # A collection may strike out entries while one is being added.
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+_lock = fork_safe(threading.RLock())  # A collection may strike out entries as one is added.
 
 
 class _Entry(weakref.ref[Any]):

@@ -13,6 +13,7 @@ import onnx
 from kilnc import dims, dtypes, ops, te
 from kilnc.dims import Dim, Requirement, Symbol
 from kilnc.errors import ModelError, UnsupportedError
+from kilnc.frontend.limits import check_tensor
 from kilnc.frontend.source import Source
 from kilnc.frontend.table import Value
 from kilnc.graph import Input, Node, Operation, apply, constant, topological
@@ -64,6 +65,7 @@ class Context:
         roots = (x for one in results if one for x in getattr(one, "nodes", [one]))
         for node in list(topological(roots, lambda node: node.inputs if is_new(node) else ())):
             if isinstance(node, Operation) and is_new(node):
+                check_tensor("A result", node.shape, node.dtype)
                 for requirement in node.instance.requirements:
                     self.require(requirement)
                 node.origins = (self.node_name,)

@@ -6,12 +6,14 @@ import difflib
 import operator
 import re
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 
 import onnx
 
 from kilnc import dims, te
 from kilnc.dims import Dim, Shape
 from kilnc.errors import InputError, UnsupportedError
+from kilnc.frontend.limits import check_tensor
 from kilnc.frontend.source import element_type
 from kilnc.graph import Input
 
@@ -65,6 +67,7 @@ def make_inputs(infos: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> list[In
             inputs.append(Input(info.name, shape, element_type(info.type.tensor_type.elem_type)))
         except UnsupportedError as error:
             raise UnsupportedError(f"Input {info.name!r}: {error}") from None
+        check_tensor(f"Input {info.name!r}", shape, inputs[-1].dtype)
     return inputs
 
 
@@ -102,4 +105,15 @@ def _fixed_sizes(declared: dict[str, list[int | str] | None], shapes: Shapes) ->
                 f"{size}={fixed[size]}" if size in fixed else str(size) for size in own
             )
             raise InputError(f"Input {name!r} has shape ({known}), which cannot be {tuple(shape)}.")
+    return fixed
+
+
+def with_sizes(proto: onnx.ModelProto, sizes: Mapping[str, int]) -> onnx.ModelProto:
+    """A copy whose inputs have these named sizes fixed."""
+    (fixed := onnx.ModelProto()).CopyFrom(proto)
+    for dim in (dim for info in fixed.graph.input for dim in info.type.tensor_type.shape.dim):
+        if (name := dim.dim_param) in sizes:
+            if not (isinstance(sizes[name], Integral) and 0 <= sizes[name] < 1 << 62):
+                raise InputError(f"The size {name!r} must be a whole number, not {sizes[name]!r}.")
+            dim.dim_value = sizes[name]
     return fixed

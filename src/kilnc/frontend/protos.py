@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import onnx
 
 from kilnc.graph import topological
+from kilnc.runtime.manifest import Metadata
 
 Opsets: TypeAlias = Mapping[str, int]  # Versions by domain. The standard one's name is empty.
 
@@ -95,3 +96,24 @@ def needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
 def is_typed(kind: onnx.TypeProto) -> bool:
     """Whether it says more than that it may be a tensor."""
     return bool(kind.tensor_type.elem_type or kind.WhichOneof("value") not in (None, "tensor_type"))
+
+
+def metadata_of(proto: onnx.ModelProto) -> Metadata:
+    graph = proto.graph
+    return Metadata(
+        producer_name=_plain(proto.producer_name),
+        graph_name=_plain(graph.name),
+        domain=_plain(proto.domain),
+        description=_plain(proto.doc_string),
+        graph_description=_plain(graph.doc_string),
+        version=proto.model_version if proto.HasField("model_version") else (1 << 63) - 1,
+        custom_metadata_map={_plain(x.key): _plain(x.value) for x in proto.metadata_props},
+        declared_shapes={
+            info.name: [
+                dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None
+                for dim in info.type.tensor_type.shape.dim
+            ]
+            for info in (*graph.output, *required_inputs(proto))
+            if info.type.tensor_type.HasField("shape")
+        },
+    )

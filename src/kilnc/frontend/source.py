@@ -16,6 +16,7 @@ from onnx import numpy_helper
 from kilnc import dtypes
 from kilnc.dtypes import Array, DType
 from kilnc.errors import ModelError, UnsupportedError
+from kilnc.frontend.limits import check_structure, check_tensor
 from kilnc.graph import Constant
 from kilnc.runtime.artifact import LIBRARY, MODEL
 
@@ -53,6 +54,7 @@ class Source:
         dtype, shape = element_type(tensor.data_type), tuple(tensor.dims)
         if min(shape, default=0) < 0:
             raise ModelError(f"The tensor {tensor.name!r} has the impossible shape {shape}.")
+        check_tensor(f"The tensor {tensor.name!r}", shape, dtype)
         if tensor.data_location != onnx.TensorProto.EXTERNAL or 0 in shape:
             return Constant(lambda: _inline_array(tensor, dtype, shape), shape, dtype)
         path, offset = self._locate(tensor, math.prod(shape) * dtype.bytes)
@@ -211,6 +213,7 @@ def _checked(proto: onnx.ModelProto, label: str) -> onnx.ModelProto:
             raise ModelError(
                 f"{label} has no {part}: it is empty, truncated, or not an ONNX model."
             )
+    check_structure(proto, label)
     if not proto.functions:
         return proto
     from onnx import inliner

@@ -30,7 +30,14 @@ from kilnc.graph.memory import Lifetime, plan_block
 from kilnc.graph.nodes import Graph, Input, Node, Operation
 from kilnc.kernels import Kernel
 from kilnc.layout import Layout
-from kilnc.runtime.manifest import CALL_NUMBER, ENTROPY, CheckStep, LaunchStep, LookupEntry
+from kilnc.runtime.manifest import (
+    CALL_NUMBER,
+    ENTROPY,
+    NO_MEMORY,
+    CheckStep,
+    LaunchStep,
+    LookupEntry,
+)
 
 _SCRATCH = "scratch"
 
@@ -51,9 +58,8 @@ class Program:
         )
 
     def reserve(self, size: Dim) -> int:
-        message = "This call needs {} bytes of memory, which are not to be had."
         one_thread = dims.substitute(size, {dims.symbols([THREADS])[0]: 1})
-        self.add_check(Reserve(self.blocks, size), message, (one_thread,))
+        self.add_check(Reserve(self.blocks, size), NO_MEMORY, (one_thread,))
         self.blocks += 1
         return self.blocks - 1
 
@@ -88,6 +94,8 @@ class _Sequencer:
         for number, node in enumerate((*graph.inputs, *graph.outputs.values())):
             if self.is_known(node.shape):
                 self.addresses[node] = Address("tensor", number)
+        self.labels: dict[Node, str | int] = {node: name for name, node in graph.outputs.items()}
+        self.labels |= {node: node.name for node in graph.inputs}
         self.sources = _input_names(graph)
         self.pending = list(graph.requirements)
         defines = {node: size for size, node in graph.defined_sizes.items()}
@@ -170,7 +178,6 @@ class _Sequencer:
         )
         scratch = self.addresses[_SCRATCH] if needs.scratch_bytes(1) != 0 else None
         launch = Launch(kernel.symbol, buffers, kernel.definition.sizes, scratch, needs.can_fault)
-        tensors = kernel.definition.arguments
         self.program.instructions.append(launch)
         self.program.steps.append(
             {
@@ -183,12 +190,15 @@ class _Sequencer:
                 "operations": dims.encode(
                     2 * times * dims.total(node.instance.multiply_adds for node in call.operations)
                 ),
-                "bytes": dims.encode(
-                    times * dims.total(dims.product(x.shape) * x.dtype.bytes for x in tensors)
-                ),
+                "bytes": dims.encode(times * _least_bytes(call)),
                 "lookups": [entry for node in call.operations for entry in self.lookups(node)],
+                "reads": [self.label(node) for node in call.reads if not node.is_constant],
+                "writes": self.label(call.result),
             }
         )
+
+    def label(self, node: Node) -> str | int:
+        return self.labels.setdefault(self.placement.owner(node), len(self.labels))
 
     def lookups(self, node: Operation) -> list[LookupEntry]:
         given = dict(zip(node.instance.inputs, node.inputs, strict=True))
@@ -203,6 +213,13 @@ class _Sequencer:
             origin = node.origins[0] if node.origins else node.operator.__name__
             entries.append({"node": origin, "inputs": names, "extent": dims.encode(lookup.extent)})
         return entries
+
+
+def _least_bytes(call: Call) -> Dim:
+    """Of a table, only the rows that are looked up."""
+    picks = {node.inputs[0]: node.shape for node in call.operations if node.is_a(ops.gather)}
+    pairs = zip(call.arguments, call.kernel.definition.arguments, strict=True)
+    return dims.total(dims.product(picks.get(node, x.shape)) * x.dtype.bytes for node, x in pairs)
 
 
 def _input_names(graph: Graph) -> dict[Node, frozenset[str]]:

@@ -6,16 +6,27 @@ import contextlib
 import hashlib
 import json
 import os
+import re
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import platformdirs
 
 from kilnc.codegen.machine import LLVM_VERSION
+from kilnc.errors import KilnError
 from kilnc.runtime.files import replacing
 
+SHELVES = ("kernels", "costs")
+
 _DIGEST_BYTES = 32
+_USUAL_LIMIT = "500MB"
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+_TRIMMED_TO = 0.8  # Of the limit.
+_LOOKS = 64  # At the cache's size, while as much is written as it may hold.
+# The folder may be one that holds the user's own files too, and those are never touched.
+_OURS = re.compile(r"[0-9a-f]{62}|\.kilnc-[0-9a-f]+\.part")
 
 
 def cache_folder() -> Path:
@@ -56,6 +67,8 @@ def fetch(key: str, shelf: str = "kernels") -> tuple[Any, bytes] | None:
     content = stored[_DIGEST_BYTES:]
     if stored[:_DIGEST_BYTES] != _digest(key, content):
         return None
+    with contextlib.suppress(OSError):
+        os.utime(_path(key, shelf))  # What has been used lately goes last.
     facts, _, code = content.partition(b"\n")
     return json.loads(facts), code
 
@@ -67,3 +80,48 @@ def store(key: str, facts: Any, code: bytes, shelf: str = "kernels") -> None:
         _path(key, shelf).parent.mkdir(parents=True, exist_ok=True)
         with replacing(_path(key, shelf), durable=False) as file:
             file.write(_digest(key, content) + content)
+    # Listing a large cache is slow, so an entry's key draws lots for it, the likelier the larger.
+    if int(key[-8:], 16) / (1 << 32) * (limit := size_limit()) <= len(content) * _LOOKS:
+        _trim(limit)
+
+
+def size_limit() -> int:
+    setting = os.environ.get("KILNC_CACHE_LIMIT", "").strip() or _USUAL_LIMIT
+    if not (parts := re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(i?)b?", setting.lower())):
+        raise KilnError(f"KILNC_CACHE_LIMIT must be a size such as 500MB or 2GB, not {setting!r}.")
+    unit = 1024 ** list(_UNITS).index(parts[2]) if parts[3] else _UNITS[parts[2]]
+    return int(float(parts[1]) * unit)
+
+
+class Entry(NamedTuple):
+    used: float
+    bytes: int
+    path: Path
+
+
+def entries(shelves: Sequence[str] = SHELVES) -> Iterator[Entry]:
+    """With what killed processes have left half written."""
+    for shelf in shelves:
+        for path in (cache_folder() / shelf).glob("[0-9a-f][0-9a-f]/*"):
+            with contextlib.suppress(OSError):  # Another process may have just removed it.
+                if _OURS.fullmatch(path.name) and path.is_file():
+                    yield Entry((facts := path.stat()).st_mtime, facts.st_size, path)
+
+
+def _trim(limit: int) -> None:
+    with contextlib.suppress(OSError):
+        held = sorted(entries(), reverse=True)
+        total = sum(entry.bytes for entry in held)
+        while total > limit * _TRIMMED_TO:
+            (oldest := held.pop()).path.unlink(missing_ok=True)
+            total -= oldest.bytes
+
+
+def clear() -> int:
+    """Gives the bytes that were freed."""
+    try:
+        for entry in (held := list(entries())):
+            entry.path.unlink(missing_ok=True)
+    except OSError as error:
+        raise KilnError(f"Cannot clear {cache_folder()}: {error.strerror}.") from None
+    return sum(entry.bytes for entry in held)

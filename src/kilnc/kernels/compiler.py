@@ -16,14 +16,15 @@ from kilnc.codegen import machine
 from kilnc.codegen.kernel import Needs, emit_kernel
 from kilnc.codegen.pool import emit_runtime
 from kilnc.errors import UnsupportedError
+from kilnc.forks import fork_safe
 from kilnc.kernels import cache as disk
 from kilnc.layout import Layout
 from kilnc.runtime.launcher import Launcher
 from kilnc.schedule import Definition, Schedule
-from kilnc.target import Target
+from kilnc.target import Target, baseline
 
 # Expressions are interned in one table, and LLVM runs on one thread at a time anyway.
-_lock = threading.RLock()
+_lock = fork_safe(threading.RLock())
 
 LEVELS = ("te", "schedule", "loops", "unrolled", "llvm", "asm")
 
@@ -156,7 +157,7 @@ def runtime_code(architecture: str) -> bytes:
     key = disk.key_of("runtime", architecture)
     if cached := disk.fetch(key):
         return cached[1]
-    baseline = Target("baseline", architecture, "", (), 16, 16, False)
-    code = machine.object_code(emit_runtime(baseline), baseline)
+    target = baseline(architecture)
+    code = machine.object_code(emit_runtime(target), target)
     disk.store(key, None, code)
     return code

@@ -99,5 +99,6 @@ class Builder:
             outputs=self._described(covers.flow.outputs),
             folded_inputs=[x for x in protos.optional_inputs(survey.source.proto) if x not in fed],
             regions=[],
+            metadata=protos.metadata_of(survey.source.proto),
         )
         return PartitionedModel(manifest, parts, self.settings.threads)

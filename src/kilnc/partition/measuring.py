@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +19,7 @@ from kilnc.partition.costs import Cost, Invalid
 from kilnc.partition.covers import Covers, Plan, outline
 from kilnc.partition.pieces import Piece
 from kilnc.partition.survey import is_random
-from kilnc.report.racing import TOLERANCES
+from kilnc.report.racing import TOLERANCES, race
 from kilnc.runtime import Model
 from kilnc.runtime.backends import Settings
 from kilnc.target import host_processor
@@ -28,7 +27,6 @@ from kilnc.workers import Failure, Worker
 
 _PATIENCE_SECONDS = 300
 _ROUNDS = 7
-_PAUSE_SECONDS = 0.01  # For the last contestant's threads to stop spinning.
 _HALF_TOLERANCE = 2e-2
 _HALVES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _SHELF = "costs"
@@ -142,12 +140,8 @@ class Measurer:
                 results = (model := build(plan)).run(self._feeds)
                 if not self._difference(whole, list(results.values()), list(results)):
                     right[name] = model
-        times: dict[str, list[float]] = {name: [] for name in right}
-        for done in range(_ROUNDS if len(right) > 1 else 1):
-            self._progress("Racing", done, _ROUNDS)
-            for name, model in right.items():
-                time.sleep(_PAUSE_SECONDS)
-                times[name].append(trials.time_turn(partial(model.run, self._feeds)))
+        calls = {name: partial(model.run, self._feeds) for name, model in right.items()}
+        times = race(calls, _ROUNDS if len(right) > 1 else 1, self._progress, trials.TURN).rounds
         # The machine's speed drifts, so each is judged against the others in the same round.
         table = np.array(list(times.values()))
         medians = np.median(table / table.mean(0), 1) * np.median(table.mean(0)) if right else []

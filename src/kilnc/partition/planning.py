@@ -51,9 +51,9 @@ def partition(job: Job, request: Request, overridden: frozenset[str], progress: 
     judges = {NATIVE: find_backend(NATIVE), **allowed} if request.measures else allowed
     flow, offers = _survey(job, list(judges.values()), overridden)
     own = [offers[name] for name in allowed]
-    settings = Settings(
-        job.target.threads, "bf16" if job.bfloat16 else "f32", job.target.name, job.winners.by_key
-    )
+    targets = ",".join(level.target.name for level in job.levels)
+    precision = "bf16" if job.bfloat16 else "f32"
+    settings = Settings(job.target.threads, precision, targets, job.winners.by_key)
 
     def compile_whole() -> NativeModel:
         return NativeModel(job.run({}, overridden, progress, False).artifact, settings.threads)

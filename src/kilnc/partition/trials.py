@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from kilnc.report.racing import relative_error
+from kilnc.report.racing import relative_error, time_calls
 from kilnc.runtime.backends import Settings, find_backend
 from kilnc.runtime.backends.files import assemble
 
-_TURN_SECONDS = 0.05
-_LEAST_CALLS = 3
+TURN = 0.25  # Of a usual race's: there are many regions to time.
 
 
 def run(
@@ -27,17 +25,9 @@ def measure(
 ) -> tuple[list[Any], float]:
     """Its results, and the seconds of a call."""
     runner = (own := find_backend(backend)).load(assemble(parts), settings)
-    results, seconds = list(runner(feeds)), time_turn(lambda: runner(feeds))
+    results, seconds = list(runner(feeds)), time_calls(lambda: runner(feeds), TURN)
     own.rest()
     return results, seconds
-
-
-def time_turn(call: Callable[[], object]) -> float:
-    moments = [time.perf_counter()]
-    while len(moments) <= _LEAST_CALLS or moments[-1] - moments[0] < _TURN_SECONDS:
-        call()
-        moments.append(time.perf_counter())
-    return float(np.median(np.diff(moments)))
 
 
 def difference(ours: Any, expected: Any, tolerance: float, is_rounded: bool) -> str:

@@ -37,21 +37,23 @@ def race(
     contestants: Mapping[str, Callable[[], object]],
     rounds: int = ROUNDS,
     progress: Callable[[str, int, int], None] = lambda *_: None,
+    share: float = 1,
 ) -> Race:
+    """`share` is that of a usual turn's length."""
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for done in range(rounds):
         progress("Timing", done, rounds)
         for name, call in contestants.items():
-            time.sleep(_PAUSE_SECONDS if len(contestants) > 1 else 0)
-            times[name].append(time_calls(call))
+            time.sleep(_PAUSE_SECONDS * share if len(contestants) > 1 else 0)
+            times[name].append(time_calls(call, share))
     return Race(times)
 
 
-def time_calls(call: Callable[[], object]) -> float:
+def time_calls(call: Callable[[], object], share: float = 1) -> float:
     """The median seconds per call, after one that warms up."""
     call()
     moments = [time.perf_counter()]
-    while len(moments) <= _LEAST_CALLS or moments[-1] - moments[0] < _ROUND_SECONDS:
+    while len(moments) <= _LEAST_CALLS or moments[-1] - moments[0] < _ROUND_SECONDS * share:
         call()
         moments.append(time.perf_counter())
     return float(np.median(np.diff(moments)))

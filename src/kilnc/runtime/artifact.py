@@ -7,7 +7,7 @@ import mmap
 import os
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -48,6 +48,7 @@ LIBRARY: Format[LibraryManifest] = Format(
 class Artifact(Generic[Contents]):
     manifest: Contents
     sections: Sequence[memoryview]  # Of bytes.
+    loops: Sequence[Callable[[], str]] = ()  # Each kernel's, if it was just compiled. Not stored.
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:

@@ -10,8 +10,10 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from kilnc.errors import ArtifactError
+from kilnc.forks import fork_safe
 
 _numbers = itertools.count()
+fork_safe(llvm.ffi.lib._lock)  # The one around every call into LLVM.
 
 
 @cache

@@ -11,6 +11,8 @@ from typing import Any, Literal, NotRequired, TypedDict
 CALL_NUMBER = "#call"  # How many calls came before.
 ENTROPY = "#entropy"  # Random bits, new in each call.
 
+NO_MEMORY = "This call needs {} bytes of memory, which are not to be had."  # A step's message.
+
 
 class TensorEntry(TypedDict):
     name: str
@@ -21,6 +23,7 @@ class TensorEntry(TypedDict):
 class KernelEntry(TypedDict):
     code: int  # A section.
     operators: list[str]
+    key: NotRequired[str]  # In the tuning records.
     schedule: list[dict[str, Any]]
 
 
@@ -48,6 +51,9 @@ class LaunchStep(TypedDict):
     operations: Any  # Multiplications and additions in contractions.
     bytes: Any  # Read and written, at the least.
     lookups: list[LookupEntry]
+    # Buffers: an input's or an output's name, or else a number. Weights are left out.
+    reads: NotRequired[list[str | int]]
+    writes: NotRequired[str | int]
 
 
 class PlatformEntry(TypedDict):
@@ -89,12 +95,26 @@ class RegionEntry(TypedDict):
     reason: NotRequired[str]
 
 
+class Metadata(TypedDict, total=False):
+    producer_name: str
+    graph_name: str
+    domain: str
+    description: str
+    graph_description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+    declared_shapes: dict[
+        str, list[int | str | None]
+    ]  # Of inputs and outputs, as ONNX names sizes.
+
+
 class Manifest(TypedDict):
     producer: str
     inputs: list[TensorEntry]
     outputs: list[TensorEntry]
     folded_inputs: list[str]  # Optional inputs whose default values were compiled in.
     regions: list[RegionEntry]
+    metadata: NotRequired[Metadata]
 
 
 class ArgumentEntry(TensorEntry):

@@ -33,7 +33,8 @@ from kilnc.runtime.artifact import (
     write_artifact,
 )
 from kilnc.runtime.linker import Library
-from kilnc.runtime.manifest import CALL_NUMBER, ENTROPY, Manifest, RegionEntry
+from kilnc.runtime.manifest import CALL_NUMBER, ENTROPY, Manifest, Metadata, RegionEntry
+from kilnc.runtime.outputs import Destinations
 from kilnc.runtime.pool import start_pool, thread_count
 from kilnc.runtime.workspace import Workspace, words
 
@@ -69,10 +70,14 @@ class Model(ABC):
     outputs: tuple[TensorSpec, ...]
     placement: list[Region]
     threads: int
+    metadata: Metadata  # What the ONNX model says about itself.
 
     @abstractmethod
-    def run(self, feeds: Feeds) -> dict[str, Array]:
-        """The outputs by name, in the model's order. They are the caller's to keep."""
+    def run(self, feeds: Feeds, out: Feeds | None = None) -> dict[str, Array]:
+        """The outputs by name, in the model's order. They are the caller's to keep.
+
+        Those that `out` has a buffer for are written there.
+        """
 
     @abstractmethod
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -106,6 +111,7 @@ class NativeModel(Model):
         self.inputs = tuple(map(TensorSpec.from_entry, manifest["inputs"]))
         self.outputs = tuple(map(TensorSpec.from_entry, manifest["outputs"]))
         self.threads = thread_count(threads)
+        self.metadata = manifest.get("metadata", {})
         (region,) = manifest["regions"]
         self.placement = [Region.of(region)]
         variants = region["variants"]
@@ -113,6 +119,7 @@ class NativeModel(Model):
         self.obstacle = obstacle_to(self.variant)  # Such a model can still be saved for elsewhere.
         self._output_shapes = [list(map(dims.decode, out["shape"])) for out in manifest["outputs"]]
         self._signatures: dict[tuple[tuple[int, ...], ...], _Signature] = {}
+        self._no_results = dict.fromkeys(spec.name for spec in self.outputs)
         self._idle: list[Workspace] = []
         sources = {CALL_NUMBER: itertools.count().__next__, ENTROPY: _random_bits}
         self._drawn = [
@@ -134,12 +141,13 @@ class NativeModel(Model):
     def save(self, path: str | os.PathLike[str]) -> None:
         write_artifact(self.artifact, as_path(path), MODEL)
 
-    def run(self, feeds: Feeds) -> dict[str, Array]:
+    def run(self, feeds: Feeds, out: Feeds | None = None) -> dict[str, Array]:
         arrays = self._arrays(feeds)
+        destinations = None if out is None else Destinations(out, self.outputs)
         workspace = self._workspace()
-        results = self._call(arrays, workspace)
+        results = self._call(arrays, workspace, destinations)
         self._idle.append(workspace)
-        return results
+        return destinations.deliver(results) if destinations else results
 
     def time_steps(self, feeds: Feeds) -> tuple[list[float], dict[str, int]]:
         """Run once, and give the seconds that each step took and the value of each size."""
@@ -202,7 +210,9 @@ class NativeModel(Model):
         self._signatures[shapes] = signature
         return signature
 
-    def _call(self, arrays: list[Array], workspace: Workspace) -> dict[str, Array]:
+    def _call(
+        self, arrays: list[Array], workspace: Workspace, destinations: Destinations | None = None
+    ) -> dict[str, Array]:
         shapes = tuple([array.shape for array in arrays])
         signature = self._signatures.get(shapes) or self._signature(shapes)
         workspace.sizes[:] = signature.sizes
@@ -212,12 +222,15 @@ class NativeModel(Model):
         for array in arrays:
             tensors[number] = address_of(array)
             number += 1
-        results: dict[str, Any] = {}
+        results: dict[str, Any] = self._no_results.copy()
+        if destinations:
+            shaped = zip(results, signature.output_shapes, strict=True)
+            results |= destinations.direct(dict(shaped), arrays)
         for spec, shape in zip(self.outputs, signature.output_shapes):  # noqa: B905
-            results[spec.name] = None
             if shape is not None:
                 try:
-                    results[spec.name] = result = np.empty(shape, spec.dtype)
+                    if (result := results[spec.name]) is None:
+                        results[spec.name] = result = np.empty(shape, spec.dtype)
                 except (MemoryError, ValueError):
                     raise InputError(
                         f"No memory for output {spec.name!r} of shape {shape}."

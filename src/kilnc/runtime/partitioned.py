@@ -17,6 +17,7 @@ from kilnc.runtime.artifact import MODEL, Artifact, as_path, write_artifact
 from kilnc.runtime.backends import NATIVE, Runner, Settings, find_backend
 from kilnc.runtime.manifest import Manifest, RegionEntry, TensorEntry
 from kilnc.runtime.model import Feeds, Model, NativeModel, Region
+from kilnc.runtime.outputs import Destinations
 from kilnc.runtime.pool import thread_count
 
 
@@ -101,6 +102,7 @@ class PartitionedModel(Model):
         self.parts, self.threads, self._manifest = parts, thread_count(threads), manifest
         self._interface = Interface(manifest["inputs"], manifest["folded_inputs"])
         self.inputs, self.outputs = self._interface.specs, tuple(map(_spec, manifest["outputs"]))
+        self.metadata = manifest.get("metadata", {})
         self.placement = [Region.of(part.entry) for part in parts]
         needed, self._steps = {spec.name for spec in self.outputs}, list[_Step]()
         for part, following in reversed(list(zip(parts, parts[1:] + parts[:1], strict=True))):
@@ -138,7 +140,9 @@ class PartitionedModel(Model):
             step.run(values)
         return found
 
-    def run(self, feeds: Feeds) -> dict[str, Array]:
+    def run(self, feeds: Feeds, out: Feeds | None = None) -> dict[str, Array]:
+        if out is not None:
+            return Destinations(out, self.outputs).deliver(self.run(feeds))
         values = self._interface.take(feeds)
         for step in self._steps:
             step.run(values)

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from kilnc.errors import KilnError
+from kilnc.forks import fork_safe
 from kilnc.runtime import abi
 from kilnc.runtime.linker import Library
 from kilnc.runtime.system import control_groups, read_text
@@ -38,7 +39,7 @@ class Pool:
 
 
 _pool: Pool | None = None
-_lock = threading.Lock()
+_lock = fork_safe(threading.Lock())
 
 
 def start_pool(code: bytes) -> Pool:

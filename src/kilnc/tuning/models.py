@@ -19,7 +19,7 @@ from kilnc import dims, frontend
 from kilnc.api.placing import Placing
 from kilnc.api.specialising import SpecialisingModel, needs_values_message
 from kilnc.dtypes import Array
-from kilnc.errors import KilnWarning, UnsupportedError
+from kilnc.errors import KilnWarning, TuningError, UnsupportedError
 from kilnc.frontend.inputs import Shapes
 from kilnc.job import Job
 from kilnc.kernels import Progress
@@ -78,6 +78,8 @@ def tune(
     """
     options = Options(budget, records, cluster, cost_model, from_chooser, seed, progress)
     job = Job.of(model, shapes, target, precision, threads, records=UNTUNED)
+    if job.alternatives:
+        raise TuningError("Tune for one target at a time. Compiling for several then uses it all.")
     options.report("Compiling")
     try:
         untuned = Build.of(job)

@@ -41,7 +41,7 @@ class Build:
 
     @cached_property
     def _keys(self) -> list[str]:
-        return [kernel_key(one.definition) for one in self.compilation.program.kernels.values()]
+        return [entry["key"] for entry in self.model.variant["kernels"]]
 
     @cached_property
     def kernels(self) -> dict[str, Kernel]:

@@ -57,8 +57,13 @@ class Pruner:
         density: float,
         samples: Samples | None,
         progress: Progress = lambda *_: None,
+        expects_data: bool = False,
     ) -> None:
-        """The network's open sizes must be open, since the pruned model is to serve them all."""
+        """The network's open sizes must be open, since the pruned model is to serve them all.
+
+        One that `expects_data` explains itself as if it had samples.
+        """
+        self._has_data = expects_data or bool(samples)
         self.network, self.samples, self._progress = network, samples, progress
         self.density = density
         self.coupling = find_coupling(network)
@@ -67,7 +72,7 @@ class Pruner:
         self._rules = Rules(PRUNER, strategies if self.groups else {}, self._uses, network.names)
         self._usual = {
             "prune": built_in(PRUNER, "per_channel", density=density),
-            "rank": built_in(PRUNER, "reconstruction" if samples else "l1"),
+            "rank": built_in(PRUNER, "reconstruction" if self._has_data else "l1"),
             "refit": built_in(PRUNER, "least_squares"),
         }
         self.evidence = cache(Observer(network, self.groups.values(), samples, progress).evidence)
@@ -96,10 +101,8 @@ class Pruner:
         ]
         return min(found, key=lambda one: one[:3])[3] if found else self._usual[stage]
 
-    def explanation(self, has_data: bool = False) -> list[dict[str, str]]:
+    def explanation(self) -> list[dict[str, str]]:
         """A group's rules are shown at each layer that makes it."""
-        if has_data:
-            self._usual["rank"] = built_in(PRUNER, "reconstruction")
         uses = {use.consumer.name: use for use in self._uses if use.consumer}
         rows = [
             uses[name].explained(stage, self._rule(group.makers, stage))
@@ -107,7 +110,7 @@ class Pruner:
             for name in group.makers
             for stage in ("prune", "rank")
         ]
-        refitted = (x for x in uses if "refit" in uses[x].stages and (has_data or self.samples))
+        refitted = (x for x in uses if "refit" in uses[x].stages and self._has_data)
         return rows + [uses[x].explained("refit", self._rule([x], "refit")) for x in refitted]
 
     def why_nothing_goes(self) -> str:

@@ -18,9 +18,9 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 from torch.nn import functional
 
+from kilnc.runtime.backends import torch_windows
 from kilnc.runtime.backends.interface import Site
-
-Integers = Sequence[int]
+from kilnc.runtime.backends.torch_windows import Integers, margins
 
 _OLDEST_OPSET = 11
 _SEVERAL_OUTPUTS = ("DynamicQuantizeLinear", "Split", "TopK")
@@ -46,7 +46,7 @@ def takes(node: onnx.NodeProto, table: Mapping[str, Callable[..., Any]]) -> bool
     except (KeyError, TypeError):
         return False
     has_outputs = len(node.output) == 1 or node.op_type in _SEVERAL_OUTPUTS
-    return has_outputs and all(attributes.get(key, usual) == usual for key, usual in only.items())
+    return has_outputs and all(attributes.get(key, own[0]) in own for key, own in only.items())
 
 
 def supports(site: Site) -> bool:
@@ -61,67 +61,6 @@ def supports(site: Site) -> bool:
 
 def _listed(given: Tensor | None, attribute: Integers = ()) -> list[int]:
     return list(attribute) if given is None else given.reshape(-1).tolist()
-
-
-def _margins(pads: Integers) -> list[int]:
-    """From all starts and then all ends, to pairs from the last axis on."""
-    rank = len(pads) // 2
-    return [pads[axis + side] for axis in reversed(range(rank)) for side in (0, rank)]
-
-
-def _conv(
-    x: Tensor,
-    weights: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Integers = (),
-    group: int = 1,
-    kernel_shape: Integers = (),
-    pads: Integers = (),
-    strides: Integers = (),
-) -> Tensor:
-    rank = x.ndim - 2
-    if pads[:rank] != pads[rank:]:
-        x, pads = functional.pad(x, _margins(pads)), ()
-    convolve = getattr(functional, f"conv{rank}d")
-    return convolve(x, weights, bias, strides or 1, pads[:rank] or 0, dilations or 1, group)
-
-
-def _max_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Integers,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Integers = (),
-    pads: Integers = (),
-    storage_order: int = 0,
-    strides: Integers = (),
-) -> Tensor:
-    lowest = -math.inf if x.is_floating_point() else torch.iinfo(x.dtype).min
-    x = functional.pad(x, _margins(pads), value=lowest) if any(pads) else x
-    pool = getattr(functional, f"max_pool{x.ndim - 2}d")
-    return pool(x, kernel_shape, strides or 1, 0, dilations or 1)
-
-
-def _average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Integers,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    pads: Integers = (),
-    strides: Integers = (),
-) -> Tensor:
-    def pooled(values: Tensor) -> Tensor:
-        pool = getattr(functional, f"avg_pool{x.ndim - 2}d")
-        return pool(functional.pad(values, _margins(pads)), kernel_shape, strides or 1)
-
-    if count_include_pad or not any(pads):
-        return pooled(x)
-    return pooled(x) / pooled(x.new_ones(1, 1, *x.shape[2:]))
 
 
 def _gemm(
@@ -272,16 +211,16 @@ TABLE: dict[str, Callable[..., Any]] = {
     **{name: _unary(getattr(torch, name.lower())) for name in _SAME_NAME.split()},
     **{name: _variadic(function) for name, function in _JOINING.items()},
     **{f"Reduce{name}": _reduction(function) for name, function in _REDUCING.items()},
-    "AveragePool": _average_pool,
+    **torch_windows.TABLE,
     "BatchNormalization": _batch_norm,
     "Cast": lambda x, *, to, saturate=1: x.to(_TYPES[to]),
     "Clip": _clip,
     "Concat": lambda *pieces, axis: torch.cat(pieces, axis),
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
-    "Conv": _conv,
     "Div": lambda a, b: a.div(b, rounding_mode=None if a.is_floating_point() else "trunc"),
     "Einsum": lambda *operands, equation: torch.einsum(equation, *operands),
+    "Elu": lambda x, *, alpha=1.0: functional.elu(x, alpha),
     "Expand": lambda x, shape: x.expand(torch.broadcast_shapes(x.shape, _listed(shape))),
     "Flatten": lambda x, *, axis=1: x.reshape(x.shape[:axis].numel(), x.shape[axis:].numel()),
     "Gather": _gather,
@@ -294,13 +233,17 @@ TABLE: dict[str, Callable[..., Any]] = {
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: (x * alpha + beta).clamp(0, 1),
     "HardSwish": _unary(functional.hardswish),
     "Identity": lambda x: x,
+    "InstanceNormalization": lambda x, scale, bias, *, epsilon=1e-5: functional.group_norm(
+        x, len(scale), scale, bias, epsilon
+    ),
     "LayerNormalization": _layer_norm,
     "LeakyRelu": lambda x, *, alpha=0.01: functional.leaky_relu(x, alpha),
     "LogSoftmax": lambda x, *, axis=-1: x.log_softmax(axis),
-    "MaxPool": _max_pool,
+    "Mish": _unary(functional.mish),
     "Not": _unary(torch.logical_not),
+    "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x),
     "Pad": lambda x, pads, value=None, *, mode="constant": functional.pad(
-        x, _margins(_listed(pads)), value=0 if value is None else value.item()
+        x, margins(_listed(pads)), value=0 if value is None else value.item()
     ),
     "Pow": lambda x, exponent: x.pow(exponent).to(x.dtype),
     "Range": lambda *bounds: torch.arange(*(x.item() for x in bounds), dtype=bounds[0].dtype),
@@ -322,10 +265,9 @@ TABLE: dict[str, Callable[..., Any]] = {
 }
 
 # Attributes that the functions take, but only with these values.
-_WINDOWS = {"auto_pad": "NOTSET", "ceil_mode": 0}
-_ONLY: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("AveragePool", "Conv", "MaxPool"), _WINDOWS),
-    "BatchNormalization": {"training_mode": 0},
-    "GatherND": {"batch_dims": 0},
-    "Pad": {"mode": "constant"},
+_ONLY: dict[str, dict[str, tuple[Any, ...]]] = {
+    **torch_windows.ONLY,
+    "BatchNormalization": {"training_mode": (0,)},
+    "GatherND": {"batch_dims": (0,)},
+    "Pad": {"mode": ("constant",)},
 }

@@ -30,15 +30,16 @@ class Program:
         self.constants = {x.name: torch.tensor(numpy_helper.to_array(x)) for x in stored}
         self._outputs = outputs or [one.name for one in graph.output]
         self._steps: list[tuple[Any, list[str], list[str], set[str]]] = []
-        nodes = list(graph.node)
+        nodes, needed = list(graph.node), set[str]()  # By the steps of each call.
         last_reader = {name: node for node in nodes for name in node.input}
         for node in nodes:
             function = partial(table[node.op_type], **attributes_of(node))
             spent = {x for x in node.input if x and last_reader[x] is node} - {*self._outputs}
             step = function, list(node.input), list(node.output), spent
             if all(name in self.constants for name in node.input if name):
-                _run(self.constants, *step[:-1], spent - {x for one in self._steps for x in one[1]})
+                _run(self.constants, *step[:-1], spent - needed)
             else:
+                needed.update(node.input)
                 self._steps.append(step)
 
     def __call__(self, feeds: Mapping[str, Tensor]) -> list[Tensor]:

@@ -1,0 +1,141 @@
+"""MiniLM as a service would use it: from a cold start, on many threads, and on a busy machine."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from suite import DEFAULT_FOLDER, select
+
+import kilnc
+from kilnc.report.peers import start_peer
+from kilnc.report.racing import TOLERANCES, relative_error
+
+(MINILM,) = select(["minilm"])
+FIRST_RESULT = """
+import json, sys, numpy, {runtime} as ort
+options = ort.SessionOptions()
+options.intra_op_num_threads = {threads}
+session = ort.InferenceSession(sys.argv[1], options)
+session.run(None, dict(numpy.load(sys.argv[2])))
+print(json.dumps([x.split()[1] for x in open("/proc/self/status") if "VmHWM" in x]), flush=True)
+"""
+
+
+def resident_megabytes() -> float:
+    gc.collect()
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 1e6
+
+
+def first_result(runtime: str, model: Path, feeds: Path, threads: int) -> tuple[float, float]:
+    code, start = FIRST_RESULT.format(runtime=runtime, threads=threads), time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, "-c", code, model, feeds], stdout=subprocess.PIPE
+    ) as own:
+        (kilobytes,) = json.loads(own.stdout.readline())
+        return time.perf_counter() - start, int(kilobytes) * 1.024e-3
+
+
+def cold_start(source: Path, saved: Path, threads: int) -> None:
+    np.savez(feeds := saved.with_suffix(".npz"), **MINILM.feeds())
+    files = {"kilnc": saved, "onnxruntime": source}
+    rounds = [[first_result(*pair, feeds, threads) for pair in files.items()] for _ in range(11)]
+    for name, (seconds, megabytes) in zip(files, np.median(rounds, axis=0), strict=True):
+        print(f"To the first result, {name}: {seconds:.2f} s and {megabytes:.0f} MB")
+
+
+def many_callers(source: Path, model: kilnc.Model, calls: int) -> None:
+    feeds = [MINILM.feeds(batch, length) for batch in (1, 2, 3) for length in (1, 3, 8, 13, 20)]
+    feeds.append(MINILM.feeds())
+    expected = [start_peer("onnxruntime", source, one, 1)() for one in feeds]
+
+    def is_right(number: int) -> bool:
+        outputs = list(model.run(feeds[number % len(feeds)]).values())
+        return relative_error(outputs, expected[number % len(feeds)]) <= TOLERANCES["f32"]
+
+    right, memory = 0, []
+    with ThreadPoolExecutor(8) as threads:
+        for start in range(0, calls, calls // 5):
+            right += sum(threads.map(is_right, range(start, start + calls // 5)))
+            memory.append(f"{resident_megabytes():.1f}")
+    print(
+        f"Eight threads: {right} of {calls} calls right. MB after each fifth: {', '.join(memory)}"
+    )
+
+
+def many_loads(saved: Path, rounds: int) -> None:
+    feeds, answers, memory = MINILM.feeds(1, 16), set(), []
+    for done in range(1, rounds + 1):
+        answers.add(next(iter(kilnc.load(saved).run(feeds).values())).tobytes())
+        if done % (rounds // 5) == 0:
+            memory.append(f"{resident_megabytes():.1f}")
+    print(
+        f"{rounds} loads: {len(answers)} distinct answer. MB after each fifth: {', '.join(memory)}"
+    )
+
+
+def idling(model: kilnc.Model, seconds: float = 3) -> None:
+    model.run(MINILM.feeds())
+    before = time.process_time()
+    time.sleep(seconds)
+    print(f"Idle after a call: {(time.process_time() - before) / seconds:.2%} of a core")
+
+
+def mean_seconds(call: partial, seconds: float = 1) -> float:
+    """Not the median, which would hide the calls that wait for a core."""
+    time.sleep(0.2)
+    call()
+    start, calls = time.perf_counter(), 0
+    while (spent := time.perf_counter() - start) < seconds:
+        call()
+        calls += 1
+    return spent / calls
+
+
+def busy_machine(source: Path, model: kilnc.Model) -> None:
+    feeds, slowdowns = MINILM.feeds(), []
+    peer = start_peer("onnxruntime", source, feeds, model.threads)
+    calls = {"kilnc": partial(model.run, feeds), "onnxruntime": partial(peer)}
+    for _ in range(7):
+        quiet = list(map(mean_seconds, calls.values()))
+        with ExitStack() as stack:
+            for _ in range(2 * len(os.sched_getaffinity(0))):
+                rival = stack.enter_context(
+                    subprocess.Popen([sys.executable, "-c", "while 1: pass"])
+                )
+                stack.callback(rival.kill)
+            slowdowns.append(np.divide(list(map(mean_seconds, calls.values())), quiet))
+    for name, own in zip(calls, np.transpose(slowdowns), strict=True):
+        print(f"Among busy processes, {name} is {statistics.median(own):.2f}x slower")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER)
+    parser.add_argument("--calls", type=int, default=10_000)
+    arguments = parser.parse_args()
+    source = MINILM.path(arguments.folder)
+    with tempfile.TemporaryDirectory() as scratch:
+        kilnc.compile(source).save(saved := Path(scratch, "minilm.kiln"))
+        model = kilnc.load(saved)
+        cold_start(source, saved, model.threads)
+        idling(model)
+        many_loads(saved, 200)
+        many_callers(source, model, arguments.calls)
+        busy_machine(source, model)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""A model's tensors and metadata, as ONNX Runtime describes them."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from kilnc.runtime import Model, TensorSpec
+
+_NAMES = {"float32": "float", "float64": "double", "object": "string"}
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str = ""
+    graph_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_description: str = ""
+    version: int = 0
+    custom_metadata_map: dict[str, str] = field(default_factory=dict)
+
+
+def type_name(dtype: np.dtype[Any]) -> str:
+    return f"tensor({_NAMES.get(dtype.name, dtype.name.replace('_', ''))})"
+
+
+def describe(model: Model, spec: TensorSpec) -> NodeArg:
+    """An open size goes by its name in the ONNX model, or is None if it has none."""
+    declared = model.metadata.get("declared_shapes", {})
+    if len(names := declared.get(spec.name, ())) != len(spec.shape):
+        given = {size for one in model.inputs for size in declared.get(one.name, one.shape)}
+        names = [size if size in given else None for size in spec.shape]
+    pairs = zip(spec.shape, names, strict=True)
+    shape = [size if isinstance(size, int) else name for size, name in pairs]
+    return NodeArg(spec.name, type_name(spec.dtype), shape)
+
+
+def metadata_of(model: Model) -> ModelMetadata:
+    facts: dict[str, Any] = copy.deepcopy({**model.metadata})
+    facts.pop("declared_shapes", None)
+    return ModelMetadata(**facts)
