@@ -22,7 +22,7 @@ from kilnc.frontend.table import TABLE
 from kilnc.report.feeds import made_up_feeds
 from kilnc.workers import Failure, Worker
 
-_SECONDS, _BYTES = 60, 4 << 30
+_SECONDS, _BYTES = 30, 4 << 30
 _NUMBERS = [-(2**63), -(2**31), -7, -2, -1, 0, 1, 2, 3, 5, 17, 1000, 2**20, 2**31, 2**40, 2**63 - 1]
 _FLOATS = [0, -1, 0.5, 3, 1e-30, 1e30, np.inf, np.nan]
 
@@ -142,10 +142,10 @@ def attempt(seed):
     try:
         model = kilnc.compile(mutant(seed), backends=["native"], threads=1)
         model.run(made_up_feeds(model, {}))
-    except kilnc.KilnError:
+    except Exception as error:
+        if isinstance(error, kilnc.InternalError) or not isinstance(error, kilnc.KilnError):
+            return "".join(traceback.format_exception(error.__cause__ or error, limit=-4))
         return "refused"
-    except Exception:
-        return traceback.format_exc(-4)
     return "ran"
 
 

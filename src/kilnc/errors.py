@@ -63,6 +63,10 @@ class PartitionError(KilnError):
     """An estimator is unknown, raises, or answers with what is no cost."""
 
 
+class InternalError(KilnError):
+    """The compiler has failed in a way that it should not, on whatever model."""
+
+
 class KilnWarning(UserWarning):
     """The result is right, but it was not made in the way that was asked for."""
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 
 from kilnc import dtypes, frontend, pipeline
 from kilnc.dtypes import Array
-from kilnc.errors import KilnWarning, UnsupportedError
+from kilnc.errors import InternalError, KilnWarning, ModelError, UnsupportedError, brief
 from kilnc.frontend.inputs import Shapes
 from kilnc.frontend.protos import metadata_of
 from kilnc.graph.constants import Evaluator
@@ -18,6 +19,8 @@ from kilnc.kernels.records import UNTUNED, RecordsPath, Winners
 from kilnc.runtime.pool import thread_count
 from kilnc.runtime.variants import merge_variants
 from kilnc.target import LEVELS, Target, find_targets, rank_of
+
+_FAULTS = ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Job:
         """Raises `NeedsValues` if `values` lacks an input whose contents decide a shape."""
         proto = self.source.proto
         folded = [name for name in frontend.optional_inputs(proto) if name not in overridden]
-        with compiling():
+        with compiling(), _as_kiln_errors(self.source.label):
             evaluator = Evaluator(self.target.threads)
             imported = frontend.import_model(
                 self.source, self.shapes, evaluator, values, overridden, may_specialise
@@ -100,6 +103,20 @@ class Job:
         own = made[self.target.name]
         loops = [partial(kernel.show, "loops") for kernel in own.program.kernels.values()]
         return replace(own, artifact=replace(artifact, loops=loops))
+
+
+@contextmanager
+def _as_kiln_errors(label: str) -> Iterator[None]:
+    """A service that compiles its users' models need then catch nothing else."""
+    try:
+        yield
+    except MemoryError:
+        raise ModelError(f"{label} needs more memory to compile than there is.") from None
+    except _FAULTS as error:
+        raise InternalError(
+            f"{label} has met a fault in kilnc: {type(error).__name__}: {brief(error)}. "
+            "Check it with onnx.checker, and report this with the model."
+        ) from error
 
 
 def _without_bfloat16(target: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ from kilnc.errors import KilnError, ModelError, UnsupportedError
 from kilnc.frontend import functions, operators
 from kilnc.frontend.context import Context
 from kilnc.frontend.inputs import Shapes, make_inputs
+from kilnc.frontend.limits import MOST_NODES
 from kilnc.frontend.protos import (
     Opsets,
     attributes_of,
@@ -110,6 +112,7 @@ class Importer:
     def __init__(self, source: Source, evaluator: Evaluator, may_specialise: bool = True) -> None:
         self.context = Context(source, evaluator, self._call, may_specialise)
         self.scope = self._top = _Scope(opsets_of(source.proto), _stored(source.proto.graph))
+        self._inlined = itertools.count()
 
     def value(self, name: str) -> Value:
         scope: _Scope | None = self.scope
@@ -131,6 +134,8 @@ class Importer:
         context, arguments = self.context, list[Value | None]()
         if self.scope is self._top:
             context.node_name = node_name(node)
+        elif next(self._inlined) > MOST_NODES:
+            raise ModelError(f"Unrolled, the model has more than {MOST_NODES:,} nodes, the limit.")
         where = f"Node {node_name(node)!r} ({operator_name(node)})"
         sizes_before = len(context.defined_sizes)
         try:

@@ -13,6 +13,7 @@ from kilnc.frontend.protos import subgraphs
 
 MOST_NODES = 200_000  # With those of subgraphs, and those of a function for each call.
 MOST_NESTING = 24  # Of subgraphs and functions in one another.
+MOST_STEPS = 1 << 24  # Of a loop.
 MOST_AXES = 32
 MOST_TENSOR_BYTES = 1 << 36
 
@@ -31,12 +32,26 @@ def check_structure(proto: onnx.ModelProto, label: str) -> None:
         if (left := left - len(nodes)) < 0:
             raise ModelError(f"{label} has more than {MOST_NODES:,} nodes, the limit.")
         for node in nodes:
+            _check_names([node.name, node.op_type, node.domain, *node.input, *node.output], label)
+            _check_names((one.name for one in node.attribute), label)
             for graph in subgraphs(node):
                 visit(graph.node, depth + 1)
             if functions and (own := functions.get((node.domain, node.op_type, node.overload))):
                 visit(own.node, depth + 1)
 
-    visit(proto.graph.node, 0)
+    visit((graph := proto.graph).node, 0)
+    infos = [*graph.input, *graph.output]
+    _check_names([one.name for one in infos] + [one.name for one in graph.initializer], label)
+    _check_names((x.dim_param for one in infos for x in one.type.tensor_type.shape.dim), label)
+    _check_names((x.value for one in graph.initializer for x in one.external_data), label)
+    if wild := [one.version for one in proto.opset_import if not 0 <= one.version < 1 << 31]:
+        raise ModelError(f"{label} is damaged: there is no operator set {wild[0]}.")
+
+
+def _check_names(names: Iterable[str | bytes], label: str) -> None:
+    for name in names:
+        if isinstance(name, bytes):  # So protocol buffers give what they cannot decode.
+            raise ModelError(f"{label} is damaged: the name {name[:80]!r} is not UTF-8.")
 
 
 def check_tensor(subject: str, shape: Iterable[dims.Dim], dtype: DType) -> None:

@@ -11,6 +11,7 @@ from kilnc import dims, ops
 from kilnc.dims import Dim, Requirement
 from kilnc.errors import UnsupportedError
 from kilnc.frontend.context import Context
+from kilnc.frontend.limits import MOST_STEPS
 from kilnc.frontend.operators.shapes import concat, flipped, moved, reshaped, size_node
 from kilnc.frontend.table import Value, axis_of, operator
 from kilnc.graph import Node, Operation, constant, topological
@@ -72,6 +73,8 @@ def _rolled(count: Dim, first: list[Any], step: Step, context: Context) -> list[
         raise UnsupportedError("Its sizes change from step to step.")
     if not goes_on or _repeats_an_update(results, counter):
         raise UnsupportedError("It ends early, or has a scatter or a loop inside.")
+    message = f"It has {{}} steps, and the limit is {MOST_STEPS:,}."
+    context.require(Requirement(dims.at_least(MOST_STEPS, count), message, (count,)))
     return recurrence.close(results[: len(first)], results[len(first) :])
 
 
