@@ -1,4 +1,4 @@
-"""Prune the suite and race it against itself; or compress DistilBERT and score each stage."""
+"""Prune the suite and race it against itself; or compress one model and score each stage."""
 
 from __future__ import annotations
 
@@ -53,9 +53,10 @@ def score_stages(arguments: argparse.Namespace) -> None:
     """Each run resumes from the last, so the minutes add up to those of one that does it all."""
     from tasks import load_task, training_sentences
 
-    (entry,) = select(["distilbert"])
+    (entry,) = select(arguments.models or ["distilbert"])
     path, task = entry.path(arguments.folder, symbolic=True), load_task(entry, arguments.data)
-    data, feeds = training_sentences(entry, arguments.data), entry.feeds()
+    data = task.calibration if entry.sample else training_sentences(entry, arguments.data)
+    data, feeds = data[: arguments.samples], entry.feeds()
     whole, seconds = compiled(path, feeds, arguments), 0.0
 
     def points(model: kilnc.Model) -> float:
@@ -63,37 +64,35 @@ def score_stages(arguments: argparse.Namespace) -> None:
 
     print(f"{task.measure} is {points(whole):.2f} in the original.\n")
     print("| Once | Minutes so far | Points | Times as fast |\n|---|---|---|---|")
-    stages = {"refitted": (False, False)} | (
-        {"distilled": (False, True)} if arguments.distill else {}
-    )
-    stages["quantized"] = True, arguments.distill
+    stages = {"refitted": {"quantize": False}}
+    if arguments.distill:
+        stages["distilled"] = {"quantize": False, "distill": True, "config": arguments.config}
+    stages["quantized"] = list(stages.values())[-1] | {"quantize": True}
+    if arguments.max_drop is not None or arguments.max_latency:
+        budget = {"max_drop": arguments.max_drop, "max_latency": arguments.max_latency}
+        stages = {"searched": {"prune": "auto", **budget}}
     with tempfile.TemporaryDirectory() as folder:
-        for stage, (quantize, distill) in stages.items():
+        usual = {"prune": arguments.density, "checkpoints": arguments.checkpoints or folder}
+        for stage, options in stages.items():
             start = time.perf_counter()
-            result = kilnc.compress(
-                *(
-                    path,
-                    data,
-                    arguments.config if distill else None,
-                    arguments.density,
-                    quantize,
-                    distill,
-                ),
-                checkpoints=arguments.checkpoints or folder,
-                threads=arguments.threads,
-            )
+            result = kilnc.compress(path, data, threads=arguments.threads, **usual | options)
             seconds += time.perf_counter() - start
             small = compiled(result.model, feeds, arguments)
             gain = speedup(small, whole, feeds, arguments.rounds)
             print(
                 f"| {stage} | {seconds / 60:.1f} | {points(small):.2f} | {gain:.2f} |", flush=True
             )
+    if "searched" in stages:
+        print("", *result.report["trials"], sep="\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help="default: the whole suite")
-    parser.add_argument("--data", type=Path, help="score DistilBERT instead; see tasks.py")
+    parser.add_argument("--data", type=Path, help="score one, by default DistilBERT; see tasks.py")
+    parser.add_argument("--samples", type=int, help="to learn from; default: all")
+    parser.add_argument("--max-drop", type=float, help="search for the amounts")
+    parser.add_argument("--max-latency", type=float, help="likewise, in seconds")
     parser.add_argument("--density", type=float, default=0.75)
     parser.add_argument("--distill", action="store_true")
     parser.add_argument("--config", type=Path, help="for the distiller")

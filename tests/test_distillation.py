@@ -175,3 +175,16 @@ def test_one_command_prunes_quantizes_and_compiles(tmp_path):
     assert not (tmp_path / "small.onnx.stages").exists()
     ours = list(kilnc.load(tmp_path / "small.kiln").run(UNSEEN).values())
     assert relative_error(ours, reference(PROTO, UNSEEN)) < 0.3
+
+
+def test_gradients_pass_through_upsampling():
+    reseed()
+    b, data = Builder(), {"x": normal(np.random.default_rng(0), 32, 2, 4, 4)}
+    wide = b.Relu(b.Conv(b.input("x", ("n", 2, 4, 4)), weight(32, 2, 3, 3), auto_pad="SAME_UPPER"))
+    larger = b.Resize(
+        b.Conv(wide, weight(4, 32, 1, 1)), None, np.float32([1, 1, 2, 2]), mode="linear"
+    )
+    proto = b.model(b.ConvTranspose(larger, weight(4, 1, 2, 2), strides=[2, 2]))
+    result = kilnc.compress(proto, data, distiller(epochs=20), prune=0.5, quantize=False)
+    training = result.report["stages"][-1]["training"]
+    assert training["after"] < training["before"]

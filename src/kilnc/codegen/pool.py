@@ -24,7 +24,10 @@ from kilnc.runtime import abi
 from kilnc.target import Target
 
 _SPIN_NANOSECONDS = 2_000_000  # Outlasts a serial kernel, and the gap between back-to-back calls.
-_YIELD_NANOSECONDS = 100_000  # Beyond this, the wait may be for a thread that needs this core.
+# Beyond this, the wait may be for a thread that needs this core, so it goes on in short naps.
+# Yielding would forfeit a whole time slice, whereas the scheduler favours one who has slept.
+_NAP_AFTER_NANOSECONDS = 300_000
+_NAP_MICROSECONDS = 20
 _LARGEST_BLOCK = 1 << 46
 
 # A range is `threads << 48 | end << 24 | next`, in units of `grain` tasks.
@@ -114,8 +117,8 @@ def _spinning(builder: Builder, target: Target, done: Callable[[], Value]) -> It
             with builder.when(count.equals(64)):
                 builder.store(now, since)
             waited = now - builder.load(since)
-            with builder.when(waited > _YIELD_NANOSECONDS):
-                builder.call("@sched_yield", "i32", [])
+            with builder.when(waited > _NAP_AFTER_NANOSECONDS):
+                builder.call("@usleep", "i32", [builder.constant(_NAP_MICROSECONDS, "i32")])
             yield waited
 
 

@@ -176,20 +176,19 @@ def _try_out(graph: torch.fx.GraphModule, copies: Sequence[Any]) -> tuple[Sequen
 
 
 def _export(module: _Closed, arguments: Sequence[Any], path: Path) -> None:
-    if not find_spec("onnxscript"):
-        raise UnsupportedError("PyTorch's exporter is missing. Run: pip install onnxscript")
     inputs = module.roles.inputs
     varying = [dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in inputs.values()]
+    options: dict[str, Any] = {
+        "dynamo": False
+    }  # The older exporter is trusted with fixed sizes only.
+    if find_spec("onnxscript"):
+        # kilnc folds constants itself, and far sooner.
+        options = {"dynamo": True, "optimize": False}
+        options["dynamic_shapes"] = (varying,) if any(varying) else None
+    examples, names = [arguments[at].contiguous() for at in inputs], [f"input{at}" for at in inputs]
     with _quiet():
         torch.onnx.export(
-            module,
-            ([arguments[at].contiguous() for at in inputs],),
-            path,
-            input_names=[f"input{at}" for at in inputs],
-            dynamic_shapes=(varying,) if any(varying) else None,
-            dynamo=True,
-            optimize=False,  # kilnc folds constants itself, and far sooner.
-            verbose=False,
+            module, (examples,), str(path), input_names=names, verbose=False, **options
         )
 
 

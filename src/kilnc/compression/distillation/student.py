@@ -18,7 +18,8 @@ from kilnc.runtime.backends.torch_programs import Program
 
 # The operands that are learned. A batch norm's statistics, and the scales of integers, are not.
 _LEARNED = {
-    **dict.fromkeys(("Conv", "Gemm", "BatchNormalization", "LayerNormalization"), slice(1, 3)),
+    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), slice(1, 3)),
+    **{f"{kind}Normalization": slice(1, 3) for kind in ("Batch", "Instance", "Layer")},
     **dict.fromkeys(("Add", "Mul", "MatMul", "PRelu"), slice(0, 2)),
 }
 _SEEN_THROUGH = ("DequantizeLinear", "Identity", "Reshape", "Transpose")
