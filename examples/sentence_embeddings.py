@@ -1,6 +1,6 @@
 """Rank sentences by their likeness to a query, with one compile for every batch and length.
 
-pip install tokenizers
+pip install "tokenizers<1"
 python examples/sentence_embeddings.py "How do I bake bread?" "Knead the dough." "It is raining."
 """
 

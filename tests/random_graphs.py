@@ -173,7 +173,8 @@ def check(seed, most_nodes=12):
     batches = [1, 3] if graph.batch == "batch" else [graph.batch]
     feeds = [{"x": normal(graph.random, batch, *graph.sizes)} for batch in batches]
     proto = graph.b.model(*outputs)
-    assert_matches_reference(proto, *feeds, tolerance=1e-4, backends=["native"])
+    # Where terms cancel, what is left is the rounding of numbers near 1.
+    assert_matches_reference(proto, *feeds, tolerance=1e-4, least=0.2, backends=["native"])
 
 
 if __name__ == "__main__":

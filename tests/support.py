@@ -107,7 +107,7 @@ def reference(proto, feeds):
     return onnxruntime.InferenceSession(proto.SerializeToString(), options).run(None, feeds)
 
 
-def assert_close(actual, expected, tolerance=2e-5):
+def assert_close(actual, expected, tolerance=2e-5, least=1e-2):
     """Floats to within `tolerance` of the largest magnitude; everything else exactly."""
     expected = np.asarray(expected)
     assert actual.shape == expected.shape
@@ -115,16 +115,16 @@ def assert_close(actual, expected, tolerance=2e-5):
         np.testing.assert_array_equal(actual, expected)
         return
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-2)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=least)
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
 
 
-def assert_matches_reference(proto, *feed_sets, tolerance=2e-5, **options):
+def assert_matches_reference(proto, *feed_sets, tolerance=2e-5, least=1e-2, **options):
     model = kilnc.compile(proto, **options)
     for feeds in feed_sets:
         for actual, expected in zip(run(model, feeds), reference(proto, feeds), strict=True):
             assert actual.dtype == expected.dtype
-            assert_close(actual, expected, tolerance)
+            assert_close(actual, expected, tolerance, least)
     return model
 
 

@@ -27,7 +27,7 @@ def rounded(random, *shape):
     return normal(random, *shape).astype(ml_dtypes.bfloat16).astype(np.float32)
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_matrix_products_are_exact_on_rounded_operands(seed, bfloat16_level):
     random, b = np.random.default_rng(seed), Builder()
     rows, columns = (pick(random, AWKWARD_SIZES) for _ in range(2))

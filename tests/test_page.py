@@ -88,7 +88,7 @@ def test_tuning_curves_and_compression_error_show_where_they_exist(kilnc):
     kilnc("inspect int8.onnx --html a.html --original float.onnx --inputs in.npz --records db")
     page = Page(Path("a.html").read_text())
     assert {"tuning", "compression"} < set(page.values("id", "section"))
-    assert "0.875" in page.text and re.search(r"headGemm\d\.\de-0", page.text)
+    assert "0.875" in page.text and re.search(r"headGemm\d\.\de[-+]0", page.text)
     kilnc("inspect int8.kiln --html b.html --records db")
     assert re.search("0.875.*keeps only schedules", Path("b.html").read_text(), re.DOTALL)
     assert "overwrite" in kilnc("inspect int8.kiln --html int8.kiln", status=2)

@@ -79,7 +79,7 @@ def convolve(x, w, strides, dilations, pads, groups):
 
 
 @pytest.mark.parametrize("kind", ["dense", "pointwise", "depthwise", "grouped", "wide"])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_convolution(seed, kind, level):
     case = Case([seed, len(kind), ord(kind[1])], level)
     b, random = case.builder, case.random

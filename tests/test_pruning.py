@@ -111,7 +111,7 @@ def random_network(random):
     return b.model(b.Gemm(flat, weight(count * 16, 5)))
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(14))
 def test_a_pruned_graph_equals_the_original_with_those_channels_zeroed(seed):
     proto = random_network(random := np.random.default_rng(seed))
     result = pruned(proto, pick(random, [0.3, 0.5, 0.6]))

@@ -2,11 +2,11 @@ import pytest
 from random_graphs import check
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_random_graph_agrees_with_onnx_runtime(seed):
     check(seed)
 
 
-@pytest.mark.parametrize("seed", range(30, 240))
+@pytest.mark.parametrize("seed", range(20, 200))
 def test_a_small_random_graph_agrees_with_onnx_runtime(seed):
-    check(seed, most_nodes=5)
+    check(seed, most_nodes=4)

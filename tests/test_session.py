@@ -147,3 +147,13 @@ def test_a_buffer_may_be_an_input_and_a_bad_one_leaves_all_untouched():
         with pytest.raises(kilnc.InputError, match=message):
             model.run({"x": x}, {turned: good, **bad})
         assert not good.any()
+
+
+@pytest.mark.filterwarnings("ignore::kilnc.KilnWarning")
+def test_an_optional_input_and_an_output_that_is_listed_twice():
+    proto = onnx.parser.parse_model("""<ir_version: 10, opset_import: ["": 20]>
+        net (optional(float[2, 3]) x) => (float[2, 3] y, float[2, 3] y) {
+            given = OptionalGetElement(x)  y = Neg(given)
+        }""")
+    session = kilnc.InferenceSession(proto.SerializeToString())
+    np.testing.assert_array_equal(session.run(None, {"x": X}), [-X, -X])

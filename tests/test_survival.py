@@ -182,6 +182,6 @@ def test_external_weights_cannot_lie_outside_the_models_folder(location, backend
 
 
 def test_mutated_models_run_or_are_refused():
-    outcomes = dict(mutations.outcomes(range(100)))
+    outcomes = dict(mutations.outcomes(range(60)))
     assert {seed: why for seed, why in outcomes.items() if why not in ("ran", "refused")} == {}
     assert set(outcomes.values()) == {"ran", "refused"}

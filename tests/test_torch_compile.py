@@ -29,7 +29,8 @@ def test_weights_are_compiled_in_and_followed_when_they_change(models, has_onnxs
     fast, x = torch.compile(net, backend="kilnc"), torch.randn(2, 3, 6, 6)
     torch.testing.assert_close(fast(x), net(x))
     assert len(set(models)) == 1 and len(models[0].inputs) == 1
-    net[1].running_mean += 1
+    net.train()(x * 5)  # PyTorch does not count this as a change of its statistics.
+    net.eval()
     torch.testing.assert_close(fast(x), net(x))
     assert len(set(models)) == 2
 
@@ -52,6 +53,26 @@ def test_one_model_serves_all_sizes(models):
     assert len(set(models)) == 1 and models[0].threads == 1
 
 
+def test_pytorchs_meaning_is_kept_where_its_exporter_differs(models):
+    table = nn.Embedding(5, 8)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+
+    def function(ids, mask, large):
+        x = layer(table(ids))
+        x = nn.functional.scaled_dot_product_attention(x, x, x, attn_mask=mask)
+        return (x * 2).permute(2, 0, 1), large.div(-3, rounding_mode="trunc")
+
+    fast, ids = torch.compile(function, backend="kilnc"), torch.tensor([[0, 4, 2], [1, 1, 3]])
+    fast(ids, mask := torch.ones(3, 3, dtype=torch.bool), torch.tensor([7]))
+    mask[1], large = False, torch.tensor([2**40 + 1])
+    torch.testing.assert_close(
+        fast(ids, mask, large), function(ids, mask, large), check_stride=True
+    )
+    with pytest.raises(kilnc.InputError, match="out of range"):
+        fast(ids - 1, mask, large)
+    assert len(set(models)) == 1
+
+
 def test_gradients_and_side_effects_are_left_to_pytorch(models):
     fast = torch.compile(layer := nn.Linear(3, 2), backend="kilnc")
     with torch.enable_grad(), pytest.warns(kilnc.KilnWarning, match="needs gradients"):
@@ -59,6 +80,8 @@ def test_gradients_and_side_effects_are_left_to_pytorch(models):
     assert layer.weight.grad.eq(1).all()
     with pytest.warns(kilnc.KilnWarning, match="in place"):
         torch.compile(lambda x: x.add_(1) * 2, backend="kilnc")(x := torch.zeros(3))
+    with pytest.warns(kilnc.KilnWarning, match="view of"):
+        torch.compile(lambda x: ((y := x * 2), y[0]), backend="kilnc")(x)
     assert x.eq(1).all() and not models
 
 

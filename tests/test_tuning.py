@@ -45,6 +45,7 @@ def samples(task, count, seed=0):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("network", ["encoder", "convolutions", "int8"])
+@pytest.mark.parametrize("level", ["x86-64-v2", "x86-64-v4"], indirect=True)
 def test_any_point_of_the_space_gives_a_right_model(network, seed, level):
     proto, feeds = (
         (encoder(1, 64), tokens(2, 19)) if network == "encoder" else (residual_network(), images(2))

@@ -212,7 +212,8 @@ def find_target(name: str = "host", threads: int = 1, dots: Collection[DType] = 
     elif name in known:
         target = known[name]
     else:
-        raise UnsupportedError(f"Unknown target {name!r}. Choose from: host, {', '.join(known)}.")
+        listed = "host", FAMILY, *known
+        raise UnsupportedError(f"Unknown target {name!r}. Choose from: {', '.join(listed)}.")
     if target.missing_features():
         return replace(target, threads=threads)
     caches = _host_caches()

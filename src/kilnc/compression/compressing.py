@@ -94,7 +94,9 @@ def compress(
         raise ConfigurationError("A plan has everything decided. Give it or a configuration.")
     if not (quantize or plan or density):
         raise ConfigurationError("Without quantization or pruning there is nothing to do.")
-    if data is None and (distill or searches or (quantize and plan is None)):
+    if data is None and (distill or searches):
+        raise InputError(f"{'Distillation' if distill else 'A search'} needs data. Give some.")
+    if data is None and quantize and plan is None:
         raise InputError("Calibration needs data. Give some, or a plan to apply.")
 
     source = frontend.read_source(model)

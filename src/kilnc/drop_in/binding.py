@@ -41,6 +41,23 @@ class OrtValue:
     def numpy(self) -> Array:
         return self.array
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.array, dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.array.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.array.__dlpack_device__()
+
+    def element_type(self) -> int:
+        from onnx.helper import np_dtype_to_tensor_dtype
+
+        return int(np_dtype_to_tensor_dtype(self.array.dtype))
+
+    def tensor_size_in_bytes(self) -> int:
+        return self.array.nbytes
+
     def update_inplace(self, array: Array) -> None:
         if (array.dtype, array.size) != (self.array.dtype, self.array.size):
             raise InputError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -48,5 +48,6 @@ def describe(model: Model, spec: TensorSpec) -> NodeArg:
 
 def metadata_of(model: Model) -> ModelMetadata:
     facts: dict[str, Any] = copy.deepcopy({**model.metadata})
-    facts.pop("declared_shapes", None)
-    return ModelMetadata(**facts)
+    return ModelMetadata(
+        **{x.name: facts[x.name] for x in fields(ModelMetadata) if x.name in facts}
+    )

@@ -49,7 +49,8 @@ class InferenceSession:
             raise KilnError(unknown("argument", strangers[0], _COMPILE_OPTIONS))
         self.model = self._open(path_or_bytes, threads, options)
         self._types = {spec.name: spec.dtype for spec in self.model.inputs}
-        self._names = [spec.name for spec in self.model.outputs]
+        self._outputs = {spec.name: spec for spec in self.model.outputs}
+        self._names = self.model.metadata.get("output_names", list(self._outputs))
 
     def _open(self, given: ModelSource | Model, threads: int | None, options: Any) -> Model:
         self._overridable: list[NodeArg] = []
@@ -147,7 +148,7 @@ class InferenceSession:
         return [descriptions.describe(self.model, spec) for spec in self.model.inputs]
 
     def get_outputs(self) -> list[NodeArg]:
-        return [descriptions.describe(self.model, spec) for spec in self.model.outputs]
+        return [descriptions.describe(self.model, self._outputs[name]) for name in self._names]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         return list(self._overridable)

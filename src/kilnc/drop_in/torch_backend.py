@@ -31,6 +31,8 @@ def compile_graph(
     for name in options or ():
         if name not in _OPTIONS:
             raise KilnError(unknown("option", name, _OPTIONS))
+    if (precision := (options or {}).get("precision", "f32")) not in ("f32", "bf16"):
+        raise KilnError(unknown("precision", precision, ("f32", "bf16")))
     return _Dispatcher(graph, Roles.of(graph, examples), options or {}).call
 
 

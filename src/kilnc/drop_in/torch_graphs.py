@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import tempfile
 import warnings
@@ -18,11 +19,13 @@ import torch
 from torch import Tensor
 
 from kilnc import api
+from kilnc.drop_in.torch_functions import Faithful
 from kilnc.dtypes import Array
 from kilnc.errors import InputError, UnsupportedError
 from kilnc.report.racing import TOLERANCES, relative_error
 from kilnc.runtime.arguments import bind_sizes, untyped_view
 
+_SAMPLES = 32
 _TOLERANCE = 1e-2  # This check is for mistranslations. Roundings are far smaller.
 
 
@@ -64,15 +67,70 @@ def _is_weight(value: Any) -> bool:
     return is_own and not value.is_inference()
 
 
-def _state(weight: Tensor | None) -> tuple[int, int] | None:
-    return None if weight is None else (weight._version, weight.data_ptr())
+class _Watch:
+    """Whether a weight has changed. Not all updates are counted, so some bytes are compared."""
+
+    def __init__(self, weight: Tensor) -> None:
+        storage, self._weight, self._state = (
+            weight.untyped_storage(),
+            weakref.ref(weight),
+            _state(weight),
+        )
+        memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+        # An odd stride meets each byte of an element in turn.
+        self._samples = memoryview(memory).cast("B")[:: len(memory) // _SAMPLES | 1]
+        self._seen = self._samples.tobytes()
+
+    def is_unchanged(self) -> bool:
+        weight = self._weight()  # The samples may be read only while it is alive, and in place.
+        return (
+            weight is not None
+            and _state(weight) == self._state
+            and self._samples.tobytes() == self._seen
+        )
+
+
+def _state(weight: Tensor) -> tuple[int, int]:
+    return weight._version, weight.data_ptr()
+
+
+@dataclass(frozen=True)
+class _Form:
+    """Of a result. What follows the graph may count on PyTorch's strides."""
+
+    kind: type
+    order: list[int]  # Of its axes in memory, unless that is the usual one.
+
+    @staticmethod
+    def of(result: Any) -> _Form:
+        if not isinstance(result, Tensor):
+            return _Form(type(result), [])
+        order = sorted(range(result.ndim), key=lambda axis: -result.stride(axis))
+        return _Form(Tensor, [] if result.is_contiguous() else order)
+
+    def take(self, results: Iterator[Array]) -> Any:
+        if self.kind is type(None):
+            return None
+        if self.kind is not Tensor:
+            return self.kind(next(results).item())
+        array = next(results).transpose(np.argsort(self.order)) if self.order else next(results)
+        if array.dtype.name == "bfloat16":
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(array)
 
 
 class _Closed(torch.nn.Module):  # type: ignore[misc]
     """The graph as a module of its inputs alone, which gives only tensors and numbers."""
 
-    def __init__(self, graph: torch.fx.GraphModule, roles: Roles, arguments: Sequence[Any]) -> None:
+    def __init__(
+        self,
+        graph: torch.fx.GraphModule,
+        roles: Roles,
+        arguments: Sequence[Any],
+        forms: list[_Form],
+    ) -> None:
         super().__init__()
+        self.forms = forms
         self.graph, self.roles, self.arguments = graph, roles, list(arguments)
         for at in roles.weights:
             self.register_buffer(f"weight{at}", arguments[at].detach())
@@ -84,7 +142,8 @@ class _Closed(torch.nn.Module):  # type: ignore[misc]
         arguments |= dict(zip(self.roles.inputs, inputs, strict=True))
         arguments |= {at: getattr(self, f"weight{at}") for at in self.roles.weights}
         arguments |= {at: arguments[x].shape[axis] for at, (x, axis) in self.roles.lengths.items()}
-        return [one for one in self.graph(*arguments.values()) if one is not None]
+        pairs = zip(Faithful(self.graph).run(*arguments.values()), self.forms, strict=True)
+        return [x.permute(form.order) if form.order else x for x, form in pairs if x is not None]
 
 
 class CompiledGraph:
@@ -97,33 +156,23 @@ class CompiledGraph:
     ) -> None:
         """Raises if the graph cannot be compiled, or does not then give PyTorch's answer."""
         self._roles = roles
-        self._weights = [weakref.ref(arguments[at]) for at in roles.weights]
-        self._states = [_state(arguments[at]) for at in roles.weights]
+        self._watches = [_Watch(arguments[at]) for at in roles.weights]
         with torch.inference_mode(False), torch.no_grad():
             copies = [x.detach().clone() if isinstance(x, Tensor) else x for x in arguments]
-            expected, is_random = _try_out(graph, copies)
-            self._kinds = [Tensor if isinstance(x, Tensor) else type(x) for x in expected]
+            expected, is_random = _try_out(graph, copies, arguments)
+            self._forms = list(map(_Form.of, expected))
             with tempfile.TemporaryDirectory(prefix="kilnc-") as folder:
-                _export(_Closed(graph, roles, copies), copies, path := Path(folder, "graph.onnx"))
+                path = Path(folder, "graph.onnx")
+                _export(_Closed(graph, roles, copies, self._forms), copies, path)
                 self._model = api.compile(path, **options)
         self._places = {f"input{at}": at for at in roles.inputs}
-        if not is_random:
-            self._check(self(arguments), expected, options.get("precision") == "bf16")
-
-    def _check(self, ours: Sequence[Any], expected: Sequence[Any], is_rounded: bool) -> None:
-        pairs = (pair for pair in zip(ours, expected, strict=True) if pair[1] is not None)
-        for one, other in (map(torch.as_tensor, pair) for pair in pairs):
-            if (one.dtype, one.shape) != (other.dtype, other.shape):
-                raise UnsupportedError(
-                    f"it would give {one.dtype} of {one.shape} for {other.shape}."
-                )
-            is_narrow = is_rounded or other.dtype.itemsize < 4
-            error = relative_error([one.double().numpy()], [other.double().numpy()])
-            if other.is_floating_point() and error > _TOLERANCE + TOLERANCES["bf16"] * is_narrow:
-                raise UnsupportedError(f"its answer would be {error:.0e} off PyTorch's.")
+        for ours, theirs in zip(self(arguments), expected, strict=True):
+            if theirs is not None:
+                pair = torch.as_tensor(ours), torch.as_tensor(theirs)
+                _compare(*pair, is_random, options.get("precision") == "bf16")
 
     def is_fresh(self) -> bool:
-        return [_state(weight()) for weight in self._weights] == self._states
+        return all(watch.is_unchanged() for watch in self._watches)
 
     def serves(self, arguments: Sequence[Any]) -> bool:
         """The exporter may have fixed a length that the trace left open."""
@@ -139,40 +188,48 @@ class CompiledGraph:
         names = (spec.name for spec in self._model.inputs)
         feeds = {name: _as_array(arguments[self._places[name]]) for name in names}
         results = iter(self._model.run(feeds).values())
-        return tuple(_as_kind(kind, results) for kind in self._kinds)
+        return tuple(form.take(results) for form in self._forms)
 
 
 def _as_array(tensor: Tensor) -> Array:
     return untyped_view(tensor.detach().resolve_neg(), "An input")
 
 
-def _as_kind(kind: type, results: Iterator[Array]) -> Any:
-    if kind is type(None):
-        return None
-    if kind is not Tensor:
-        return kind(next(results).item())
-    if (array := next(results)).dtype.name == "bfloat16":
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
-def _try_out(graph: torch.fx.GraphModule, copies: Sequence[Any]) -> tuple[Sequence[Any], bool]:
+def _try_out(
+    graph: torch.fx.GraphModule, copies: Sequence[Any], given: Sequence[Any]
+) -> tuple[Sequence[Any], bool]:
     """PyTorch's own answer, and whether it drew random numbers. Side effects are refused."""
-    tensors = [x for x in copies if isinstance(x, Tensor)]
-    if elsewhere := [x.device for x in tensors if x.device.type != "cpu"]:
+    tensors = [
+        (x, old, x._version) for x, old in zip(copies, given, strict=True) if torch.is_tensor(x)
+    ]
+    if elsewhere := [x.device for x, _, _ in tensors if not x.is_cpu]:
         raise UnsupportedError(f"it has a tensor on {elsewhere[0]}.")
-    states, seed = list(map(_state, tensors)), torch.get_rng_state()
+    seed = torch.get_rng_state()
     try:
-        results = graph(*copies)
-        is_random = not seed.equal(torch.get_rng_state())
+        results, is_random = graph(*copies), not seed.equal(torch.get_rng_state())
     finally:
         torch.set_rng_state(seed)
-    if list(map(_state, tensors)) != states:
+    if any(x._version != version or not x.allclose(old, 0, 0, True) for x, old, version in tensors):
         raise UnsupportedError("it changes an input or a buffer in place.")
-    given = {x.untyped_storage().data_ptr() for x in tensors} - {0}
-    if any(isinstance(x, Tensor) and x.untyped_storage().data_ptr() in given for x in results):
-        raise UnsupportedError("it gives a view of an input.")
+    homes = [
+        x.untyped_storage().data_ptr()
+        for x in (*copies, *results)
+        if torch.is_tensor(x) and x.numel()
+    ]
+    if len(set(homes)) < len(homes):
+        raise UnsupportedError("it gives a view of an input or of another result.")
     return results, is_random
+
+
+def _compare(ours: Tensor, theirs: Tensor, is_random: bool, is_rounded: bool) -> None:
+    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+        raise UnsupportedError(f"it would give {ours.dtype} of {ours.shape} for {theirs.shape}.")
+    error = float((ours != theirs).sum() / max(ours.numel(), 1))  # A rounding may turn a few.
+    if theirs.is_floating_point():
+        error = relative_error([ours.double().numpy()], [theirs.double().numpy()])
+    is_narrow = is_rounded or theirs.dtype in (torch.float16, torch.bfloat16)
+    if not is_random and error > _TOLERANCE + TOLERANCES["bf16"] * is_narrow:
+        raise UnsupportedError(f"its answer would be {error:.0e} off PyTorch's.")
 
 
 def _export(module: _Closed, arguments: Sequence[Any], path: Path) -> None:

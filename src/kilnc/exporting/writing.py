@@ -21,6 +21,8 @@ from kilnc.runtime.artifact import as_path
 from kilnc.runtime.files import replacing
 from kilnc.target import baseline, host_architecture
 
+_SYSTEM_LIBRARIES = ("c", "m", "dl", "rt", "pthread", "gcc", "gcc_s")
+
 
 def export(model: Model, folder: str | os.PathLike[str], name: str = "model") -> list[Path]:
     """Write `model.h`, `libmodel.so` and `model.weights`, for programs without Python.
@@ -32,6 +34,10 @@ def export(model: Model, folder: str | os.PathLike[str], name: str = "model") ->
     """
     if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII)):
         raise ArtifactError(f"The name must be one that C allows, such as my_model, not {name!r}.")
+    if name in _SYSTEM_LIBRARIES:
+        raise ArtifactError(
+            f"lib{name}.so would hide a library of the system's. Take another name."
+        )
     artifact, place = _whole(model).artifact, as_path(folder).expanduser()
     interface = Interface(name, artifact.manifest)
     variants, sections = interface.variants, artifact.sections

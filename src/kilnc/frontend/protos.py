@@ -108,9 +108,12 @@ def metadata_of(proto: onnx.ModelProto) -> Metadata:
         graph_description=_plain(graph.doc_string),
         version=proto.model_version if proto.HasField("model_version") else (1 << 63) - 1,
         custom_metadata_map={_plain(x.key): _plain(x.value) for x in proto.metadata_props},
+        output_names=[info.name for info in graph.output],
         declared_shapes={
             info.name: [
-                dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None
+                dim.dim_value
+                if dim.HasField("dim_value") and dim.dim_value >= 0
+                else dim.dim_param or None
                 for dim in info.type.tensor_type.shape.dim
             ]
             for info in (*graph.output, *required_inputs(proto))

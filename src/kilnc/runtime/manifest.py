@@ -103,6 +103,7 @@ class Metadata(TypedDict, total=False):
     graph_description: str
     version: int
     custom_metadata_map: dict[str, str]
+    output_names: list[str]  # As ONNX lists them, perhaps one twice.
     declared_shapes: dict[
         str, list[int | str | None]
     ]  # Of inputs and outputs, as ONNX names sizes.

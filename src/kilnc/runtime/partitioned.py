@@ -162,5 +162,5 @@ def _spec(entry: TensorEntry) -> TensorSpec:
 def _taken(given: Any, spec: TensorSpec) -> Any:
     if spec.dtype != object:
         return as_array(given, spec)
-    is_text = isinstance(given, np.ndarray) or spec.shape
+    is_text = given.dtype.kind in "OSU" if isinstance(given, np.ndarray) else spec.shape
     return np.asarray(given, object) if is_text else given

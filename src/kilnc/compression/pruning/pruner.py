@@ -120,10 +120,11 @@ class Pruner:
                 "output, a layer norm, or an operator that the pruner does not understand."
             )
         widest = max(self.groups.values(), key=len)
+        advice = "Lower the density, or give" if len(widest) > find_target().lanes else "Give"
         return (
             f"There is nothing to prune at this density: channels go {find_target().lanes} at a "
-            f"time, and the widest group, {widest.name!r}, has {len(widest)}. Lower the density, "
-            "or give the pruner's `per_channel` a smaller `stride`."
+            f"time, and the widest group, {widest.name!r}, has {len(widest)}. {advice} "
+            "the pruner's `per_channel` a smaller `stride`."
         )
 
     def is_free(self, group: Group) -> bool:
