@@ -82,7 +82,10 @@ def inspect(
         from kilnc.cli.html import write_page
 
         write_page(request, whole, html, original)
-        print_json({"output": str(html)}) if json else print(printable(f"Wrote {html}."))
+        if json:
+            print_json({"output": str(html)})
+        else:
+            print(printable(f"Wrote {html}."))
         return
     feeds = feeds_for(whole, inputs, request.shapes) if profile else None
     report = overview(whole, feeds)

@@ -71,11 +71,8 @@ class _Watch:
     """Whether a weight has changed. Not all updates are counted, so some bytes are compared."""
 
     def __init__(self, weight: Tensor) -> None:
-        storage, self._weight, self._state = (
-            weight.untyped_storage(),
-            weakref.ref(weight),
-            _state(weight),
-        )
+        self._weight, self._state = weakref.ref(weight), _state(weight)
+        storage = weight.untyped_storage()
         memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
         # An odd stride meets each byte of an element in turn.
         self._samples = memoryview(memory).cast("B")[:: len(memory) // _SAMPLES | 1]
@@ -235,9 +232,8 @@ def _compare(ours: Tensor, theirs: Tensor, is_random: bool, is_rounded: bool) ->
 def _export(module: _Closed, arguments: Sequence[Any], path: Path) -> None:
     inputs = module.roles.inputs
     varying = [dict.fromkeys(axes, torch.export.Dim.AUTO) or None for axes in inputs.values()]
-    options: dict[str, Any] = {
-        "dynamo": False
-    }  # The older exporter is trusted with fixed sizes only.
+    # The older exporter is trusted only with fixed sizes.
+    options: dict[str, Any] = {"dynamo": False}
     if find_spec("onnxscript"):
         # kilnc folds constants itself, and far sooner.
         options = {"dynamo": True, "optimize": False}
