@@ -140,8 +140,8 @@ _HOMES = (
     "runtime.backends",
     "schedule",
     "kernels",
-    "exporting",
     "api",
+    "exporting",
     "tuning",
     "compression",
 )

@@ -11,6 +11,7 @@ from kilnc.cli import options
 from kilnc.cli.options import Request, parse_shapes
 from kilnc.cli.output import print_json, printable
 from kilnc.errors import KilnError
+from kilnc.runtime.loading import is_compiled
 
 
 def export(
@@ -29,7 +30,7 @@ def export(
 
     if output.exists() and not output.is_dir():
         raise KilnError(f"Cannot write in {output}: it is not a folder.")
-    backends = None if Request(model, {}).is_compiled else "native"
+    backends = None if is_compiled(model) else "native"
     request = Request(model, parse_shapes(shape), target, precision, threads, backends, records)
     paths = exporting.export(request.open(for_elsewhere=True)[0], output, name)
     if json:

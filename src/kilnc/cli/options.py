@@ -125,7 +125,7 @@ class Request:
 def read_onnx(model: str) -> Source:
     from kilnc.frontend import read_source
 
-    if Request(model, {}).is_compiled:
+    if is_compiled(model):
         raise KilnError(f"{model} is compiled already. Give the ONNX model that it was made from.")
     return read_source(model)
 

@@ -91,9 +91,8 @@ def unwrapped(value: Any) -> Any:
 @dataclass
 class IOBinding:
     inputs: dict[str, Any] = field(default_factory=dict)
-    outputs: dict[str, Array | None] = field(
-        default_factory=dict
-    )  # None is allocated by each call.
+    # One that is None is allocated by each call.
+    outputs: dict[str, Array | None] = field(default_factory=dict)
     results: list[Array] | None = None
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:

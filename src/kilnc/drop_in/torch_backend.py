@@ -57,8 +57,9 @@ class _Dispatcher:
 
     def _make(self, arguments: Sequence[Any]) -> CompiledGraph | None:
         with self._lock:
-            if self._is_refused or (found := self._find(arguments)):
-                return None if self._is_refused else found
+            # Another thread may have been here meanwhile. A refusal leaves nothing to find.
+            if (found := self._find(arguments)) or self._is_refused:
+                return found
             try:
                 if self._compiles == _MOST_COMPILES:
                     raise KilnError("its weights or sizes keep changing.")

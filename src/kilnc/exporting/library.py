@@ -50,7 +50,7 @@ def entry_symbol(variant: int) -> str:
 
 
 def emit_library(interface: Interface, weights: WeightsFile, target: Target) -> Module:
-    library = _Library(interface, weights, module := new_module(target))
+    library, module = _Library(interface, weights), new_module(target)
     module.definitions += [
         f"@{abi.TABLE_SYMBOL} = external global ptr",
         "@once = internal global i32 0",
@@ -121,7 +121,6 @@ def _failure(step: CheckStep | LaunchStep) -> tuple[Status, str]:
 class _Library:
     interface: Interface
     weights: WeightsFile
-    module: Module
 
     def __post_init__(self) -> None:
         manifest, variants = self.interface.manifest, self.interface.variants

@@ -18,6 +18,7 @@ from kilnc.exporting.weights import WeightsFile
 from kilnc.kernels import compiling
 from kilnc.runtime import Model, NativeModel, abi
 from kilnc.runtime.artifact import as_path
+from kilnc.runtime.backends import NATIVE
 from kilnc.runtime.files import replacing
 from kilnc.target import baseline, host_architecture
 
@@ -71,7 +72,7 @@ def export(model: Model, folder: str | os.PathLike[str], name: str = "model") ->
 def _whole(model: Model) -> NativeModel:
     if not isinstance(model, Model):
         raise ArtifactError(f"Expected what compile or load gives, not {type(model).__name__}.")
-    if foreign := next((x for x in model.placement if x.backend != "native"), None):
+    if foreign := next((x for x in model.placement if x.backend != NATIVE), None):
         raise UnsupportedError(f"Only native code can be exported. {foreign} is not.")
     if len(model.natives) != 1:
         raise UnsupportedError(

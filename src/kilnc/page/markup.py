@@ -6,6 +6,8 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
+from kilnc.report.names import printable
+
 
 class Markup(str):
     __slots__ = ()
@@ -22,8 +24,7 @@ def _text(content: Content) -> str:
     if isinstance(content, Markup):
         return content
     if isinstance(content, str):
-        shown = (c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in content)
-        return html.escape(content if content.isprintable() else "".join(shown))
+        return html.escape(printable(content))
     if isinstance(content, Iterable):
         return joined(*content)
     return "" if content is None else f"{content:.6g}"

@@ -104,9 +104,8 @@ class Metadata(TypedDict, total=False):
     version: int
     custom_metadata_map: dict[str, str]
     output_names: list[str]  # As ONNX lists them, perhaps one twice.
-    declared_shapes: dict[
-        str, list[int | str | None]
-    ]  # Of inputs and outputs, as ONNX names sizes.
+    # Of inputs and outputs, as ONNX names their sizes.
+    declared_shapes: dict[str, list[int | str | None]]
 
 
 class Manifest(TypedDict):

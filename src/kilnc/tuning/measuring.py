@@ -28,9 +28,8 @@ _FILLER = 0x3C  # Repeated, it is an ordinary number in every type.
 _TURN_SECONDS = 5e-4
 # Pairs of turns, seconds, and the ratio above which a candidate is not worth more of either.
 _STAGES = ((1, 0.002, 1.5), (3, 0.015, 1.04), (10, 0.06, 0))
-_PATIENCE = (
-    6  # After so many times a stage's seconds, one more pair is enough: long calls vary less.
-)
+# After so many times a stage's seconds, one more pair is enough: long calls vary less.
+_PATIENCE = 6
 
 
 @dataclass(frozen=True)
