@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Tests run side by side, where threads that spin would starve one another.
 SHARING := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1
 
-.PHONY: demo test export race race-int8 race-kernels race-reorders race-tuner race-pruned race-sizes race-partitions race-serving fuzz pretrain clean
+.PHONY: demo test export race race-int8 race-kernels race-reorders race-tuner race-pruned race-sizes race-partitions race-serving race-gpu fuzz pretrain clean
 
 demo: $(VENV)/.product
 	$(BIN)/kilnc demo
@@ -49,6 +49,9 @@ race-partitions: $(VENV)/.benchmarks
 
 race-serving: $(VENV)/.backends
 	$(BIN)/python benchmarks/serving.py $(ARGS)
+
+race-gpu: $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 fuzz: $(VENV)/.test
 	$(BIN)/python tests/mutations.py 0 2000

@@ -12,10 +12,12 @@ from pathlib import Path
 from suite import DEFAULT_FOLDER, Model, select
 
 import kilnc
-from kilnc.report.peers import PEERS, operand_type, precision_of, start_peer
+from kilnc.report.peers import operand_type, precision_of, start_peer
 from kilnc.report.racing import ROUNDS, TOLERANCES, race, relative_error
 from kilnc.report.roofline import peak_operations
 from kilnc.target import find_target
+
+PEERS = ("onnxruntime", "openvino")
 
 
 def cold_compile(path: Path, shapes: dict | None, arguments: argparse.Namespace):

@@ -3,6 +3,7 @@
 python tests/random_graphs.py FIRST_SEED COUNT [MOST_NODES]
 """
 
+import os
 import sys
 import traceback
 
@@ -165,7 +166,7 @@ class RandomGraph:
         return y, (filters, 2 * h - 2 + size, w - 1 + size)
 
 
-def check(seed, most_nodes=12):
+def check(seed, most_nodes=12, target="host"):
     graph = RandomGraph(seed)
     while len(graph.values) < 3 + seed % (most_nodes - 2):
         graph.grow()
@@ -174,7 +175,9 @@ def check(seed, most_nodes=12):
     feeds = [{"x": normal(graph.random, batch, *graph.sizes)} for batch in batches]
     proto = graph.b.model(*outputs)
     # Where terms cancel, what is left is the rounding of numbers near 1.
-    assert_matches_reference(proto, *feeds, tolerance=1e-4, least=0.2, backends=["native"])
+    assert_matches_reference(
+        proto, *feeds, tolerance=1e-4, least=0.2, target=target, backends=["native"]
+    )
 
 
 if __name__ == "__main__":
@@ -182,7 +185,7 @@ if __name__ == "__main__":
     failures = 0
     for seed in range(first, first + count):
         try:
-            check(seed, *most_nodes)
+            check(seed, *most_nodes, target=os.environ.get("FUZZ_TARGET", "host"))
         except Exception:
             failures += 1
             print(f"Seed {seed}: {traceback.format_exc(-3)}", flush=True)

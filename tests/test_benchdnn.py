@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from gpus import has_gpu
 from support import pick
 
 from kilnc import cli
@@ -121,6 +122,22 @@ def test_the_scales_of_2022():
     assert len(problems("--attr-scales=src:common:0* 2")) == 7
     swept = problems("--def-scales=3,5 --attr-scales=dst:per_dim_0:0 2")
     assert [one.scales[0].value for one in swept] == [3, 5]
+
+
+def test_reorders_run_on_a_gpu_and_between_it_and_the_cpu(reorder):
+    status, lines, _ = reorder(
+        "--engine=emulated --cross-engine=none,cpu2gpu,gpu2cpu --dtag=nhwc 2x40x5x9 "
+        "--ddt=s8 --dtag=OIhw4i16o4i --oflag=s8s8_comp:1 --attr-scales=src:per_dim_0 20x19x3x3 "
+        "--oflag= --attr-scales= --ddt=u4 --dtag=ba --attr-post-ops=,sum:2 3x5 "
+        "--attr-post-ops= --ddt=bf16 --dtag=abx --strides=:9x1 3x5"
+    )
+    assert status == 0 and "tests:15 passed:15" in lines[-1]
+
+
+@pytest.mark.skipif(has_gpu(), reason="there is a GPU")
+def test_the_gpu_engine_does_not_run_on_the_cpu(reorder):
+    status, lines, error = reorder("--engine=gpu 2x3")
+    assert (status, lines) == (2, []) and re.search("no NVIDIA driver|no GPU", error)
 
 
 OPTIONS = {

@@ -143,3 +143,10 @@ def test_bad_input_exits_with_2_and_writes_nothing(kilnc, tmp_path, line, messag
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert message in kilnc(line, status=2)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_model_for_a_gpu_is_raced_and_profiled(kilnc):
+    options = "--shape input_ids=1x6 --target cuda-emulated --json"
+    assert json.loads(kilnc(f"bench m.onnx --vs torch --rounds 1 {options}"))["passed"]
+    report = json.loads(kilnc(f"inspect m.onnx --profile {options}"))
+    assert all(kernel["seconds"] > 0 < kernel["of_roofline"] for kernel in report["kernels"])

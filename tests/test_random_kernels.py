@@ -25,13 +25,26 @@ def assert_equal(actual, expected):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("dtype", kilnc.ALL_TYPES)
 def test_a_random_kernel_equals_numpy(dtype, seed):
+    check(dtype, seed, LEVELS)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: max(len(SEEDS) // 5, 1)])
+@pytest.mark.parametrize("dtype", kilnc.ALL_TYPES)
+def test_a_random_kernel_for_a_gpu_equals_numpy(dtype, seed):
+    try:
+        check(dtype, seed, ["cuda-emulated"], has_own_schedule=False)
+    except kilnc.UnsupportedError as error:
+        assert "for a GPU" in str(error)
+
+
+def check(dtype, seed, levels, has_own_schedule=True):
     random = np.random.default_rng([seed, kilnc.ALL_TYPES.index(dtype)])
     kernel = RandomKernel(random, dtype)
     tensors = [one.tensor for one in kernel.inputs + kernel.outputs]
     lengths = {f"n{axis}": length for axis, length in enumerate(kernel.lengths)}
-    for schedule in (None, random_schedule(random, tensors)):
+    for schedule in (None, random_schedule(random, tensors))[: 1 + has_own_schedule]:
         request = "write" if schedule else pick(random, ["write", "add"])
-        built = kilnc.build(tensors, schedule, pick(random, LEVELS), req=request)
+        built = kilnc.build(tensors, schedule, pick(random, levels), req=request)
         old = [random_array(random, one.array.shape, dtype) for one in kernel.outputs]
         arrays = [fenced(x, seed % 2) for x in [one.array for one in kernel.inputs] + old]
         built(*arrays, sizes={name: lengths[name] for name in built.entry["sizes"]})

@@ -40,7 +40,9 @@ needs_x86 = pytest.mark.skipif(
 
 
 @needs_x86
-@pytest.mark.parametrize("name", ["format1.kiln", "format2.kiln"])
+@pytest.mark.parametrize(
+    "name", ["format1.kiln", "format2.kiln", "format3.kiln", "format3-emulated.kiln"]
+)
 def test_a_stored_artifact_still_runs(name):
     model, ids = kilnc.load(STORED / name), np.arange(700) % 10
     product, positions = model.run({"ids": ids}).values()

@@ -59,6 +59,10 @@ class BackendError(UnsupportedError):
     """A backend is unknown, is not installed, or cannot load its region."""
 
 
+class DeviceError(KilnError):
+    """There is no driver or no GPU, its memory has run out, or a kernel has failed on it."""
+
+
 class PartitionError(KilnError):
     """An estimator is unknown, raises, or answers with what is no cost."""
 

@@ -18,7 +18,7 @@ from kilnc.kernels import Progress, compiling
 from kilnc.kernels.records import UNTUNED, RecordsPath, Winners
 from kilnc.runtime.pool import thread_count
 from kilnc.runtime.variants import merge_variants
-from kilnc.target import LEVELS, Target, find_targets, rank_of
+from kilnc.target import LEVELS, TF32, Target, find_target, find_targets, rank_of
 
 _FAULTS = ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError
 
@@ -42,11 +42,18 @@ class Job:
         threads: int | None = None,
         records: RecordsPath | Winners = None,
     ) -> Job:
-        if precision not in ("f32", "bf16"):
-            raise UnsupportedError(f"Unknown precision {precision!r}. Use 'f32' or 'bf16'.")
+        if precision not in ("f32", "bf16", "tf32"):
+            raise UnsupportedError(
+                f"Unknown precision {precision!r}. Use 'f32' or 'bf16', or on a GPU 'tf32'."
+            )
         source, bfloat16 = frontend.read_source(model), precision == "bf16"
-        narrow = [dtypes.bfloat16] * bfloat16 + [dtypes.uint8] * frontend.is_quantized(source.proto)
+        narrow = [dtypes.uint8, dtypes.int8] * frontend.is_quantized(source.proto)
+        narrow += [dtypes.bfloat16] * bfloat16
         levels = find_targets(target, thread_count(threads), narrow)
+        if precision == "tf32":
+            if not levels[0].gpu:
+                raise UnsupportedError("Only a GPU has tf32. Use the target 'cuda', or 'bf16'.")
+            levels = [find_target(levels[0].name.removesuffix(TF32) + TF32, levels[0].threads)]
         if bfloat16 and not any(level.has_bfloat16 for level in levels):
             warnings.warn(_without_bfloat16(str(target).lower()), KilnWarning, stacklevel=3)
         # The first is the one that this machine would run, and so the one that tools look into.
@@ -121,7 +128,7 @@ def _as_kiln_errors(label: str) -> Iterator[None]:
 
 def _without_bfloat16(target: str) -> str:
     lacking = "This CPU" if target == "host" else f"The target {target}"
-    able = " and ".join(level.name for level in LEVELS if level.has_bfloat16)
+    able = ", ".join(level.name for level in LEVELS if level.has_bfloat16)
     return (
         f"{lacking} has no bfloat16 dot instruction, so the model is compiled in f32. "
         f"The targets {able} have one."

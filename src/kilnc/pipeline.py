@@ -9,6 +9,7 @@ from itertools import chain
 from kilnc import dims, dtypes
 from kilnc.codegen import machine
 from kilnc.codegen.driver import emit_driver
+from kilnc.codegen.gpu.driver import encode_driver
 from kilnc.graph import Graph, Node, algebra, idioms, quantization
 from kilnc.graph.calls import Call, KernelLibrary
 from kilnc.graph.constants import Evaluator, pack_weights, plan_weights
@@ -26,7 +27,7 @@ from kilnc.graph.rewriting import rewrite
 from kilnc.kernels import Progress, generate_code, runtime_code
 from kilnc.kernels.records import UNTUNED, Winners, kernel_key
 from kilnc.runtime.artifact import Artifact, platform_entry
-from kilnc.runtime.manifest import Manifest, TensorEntry, VariantEntry
+from kilnc.runtime.manifest import KernelEntry, Manifest, TensorEntry, VariantEntry
 from kilnc.target import Target
 from kilnc.version import __version__
 
@@ -63,12 +64,14 @@ def compile_graph(
     if not literal:
         graph = rewrite(graph, quantization.ROUNDING_RULES)
     graph = prune_rows(graph)
-    # After the rules above, which fold batch norms into weights that are still 3 x 3.
     places = Places(winners)
-    graph = rewrite(graph, [winograd_rule(target, bfloat16, places)])
+    if not target.gpu:
+        # After the rules above, which fold batch norms into weights that are still 3 x 3.
+        graph = rewrite(graph, [winograd_rule(target, bfloat16, places)])
     if bfloat16:
         graph = round_products(graph)
-    graph = rewrite(graph, [deep_product_rule(target)])
+    if not target.gpu:
+        graph = rewrite(graph, [deep_product_rule(target)])
     # Layouts come before fusion, which must know along which axes a kernel's rows lie.
     graph, placement = choose_layouts(graph)
     groups = fuse_by_choice(graph, placement, places)
@@ -81,11 +84,7 @@ def compile_graph(
     weights, offsets = pack_weights(packing, evaluator)
 
     program = sequence(graph, calls, placement, offsets)
-    # The driver is long and straight, and runs once per call: optimising it would gain nothing.
-    driver = machine.object_code(
-        emit_driver(program.instructions, program.sizes, target), target, False
-    )
-    code = [runtime_code(target.architecture), driver, *(k.code for k in program.kernels.values())]
+    code = [*_host_code(program, target), *(kernel.code for kernel in program.kernels.values())]
     artifact = Artifact[Manifest](
         {
             "producer": f"kilnc {__version__}",
@@ -106,6 +105,15 @@ def compile_graph(
     return Compilation(graph, calls, program, artifact, places)
 
 
+def _host_code(program: Program, target: Target) -> tuple[bytes, bytes]:
+    """The thread pool and the driver."""
+    if target.gpu:
+        return b"", encode_driver(program.instructions)
+    # The driver is long and straight, and runs once per call: optimising it would gain nothing.
+    driver = emit_driver(program.instructions, program.sizes, target)
+    return runtime_code(target.architecture), machine.object_code(driver, target, False)
+
+
 def _describe(name: str, node: Node) -> TensorEntry:
     return {"name": name, "dtype": node.dtype.name, "shape": list(map(dims.encode, node.shape))}
 
@@ -115,21 +123,21 @@ def _variant(program: Program, calls: list[Call], target: Target, bfloat16: bool
     operators = {
         call.kernel.symbol: [node.operator.__name__ for node in call.operations] for call in calls
     }
+    kernels: list[KernelEntry] = []
+    for section, (symbol, kernel) in enumerate(program.kernels.items(), 2):
+        key, schedule = kernel_key(kernel.definition), kernel.schedule.to_json()
+        kernels.append(
+            {"code": section, "operators": operators[symbol], "key": key, "schedule": schedule}
+        )
+        if target.gpu:
+            kernels[-1]["grids"] = list(kernel.needs.grids)
     return {
         **platform_entry(target, runtime=0),
-        "precision": "bf16" if bfloat16 else "f32",
+        "precision": "bf16" if bfloat16 else "tf32" if target.has_tf32 else "f32",
         "operands": _narrowest_operands(calls),
         "driver": 1,
         "weights": 2 + len(program.kernels),
-        "kernels": [
-            {
-                "code": section,
-                "operators": operators[symbol],
-                "key": kernel_key(kernel.definition),
-                "schedule": kernel.schedule.to_json(),
-            }
-            for section, (symbol, kernel) in enumerate(program.kernels.items(), 2)
-        ],
+        "kernels": kernels,
         "steps": program.steps,
         "sizes": [size.name for size in program.sizes],
         "blocks": program.blocks,

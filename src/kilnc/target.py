@@ -18,6 +18,7 @@ from kilnc.errors import UnsupportedError
 
 CACHE_LINE = 64
 WORD = 4  # Bytes in a dot instruction's lane. Narrow elements share one.
+WARP = 32  # A GPU's threads run in groups of so many.
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Dot:
     """An instruction that multiplies words of narrow elements pair by pair, and adds them up.
 
     A vector one takes a word for each lane. A matrix one does as much for each of `rows` rows and
-    `words` words, in registers of its own that hold two by two such tiles.
+    `words` words: a CPU's in registers of its own that hold two by two such tiles, and a GPU's in
+    those of a warp.
     """
 
     name: str
@@ -46,6 +48,15 @@ class Dot:
 
 
 @dataclass(frozen=True)
+class Gpu:
+    capability: int  # The least that runs its code: 80 is 8.0.
+    processors: int  # Of a usual device. Code is right for any number.
+    shared_bytes: int  # The most that a block may have.
+    most_threads: int = 1024  # In a block.
+    is_emulated: bool = False  # Its threads take turns on one core of the CPU.
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     architecture: str
@@ -60,6 +71,7 @@ class Target:
     level2_bytes: int = 512 << 10
     threads: int = 1  # How many share the work. Code is right for any number.
     lane_bytes: int = WORD  # Of the elements that a kernel mostly works on.
+    gpu: Gpu | None = None
 
     @property
     def lanes(self) -> int:
@@ -76,10 +88,20 @@ class Target:
 
     @property
     def has_bfloat16(self) -> bool:
-        return self.dot(dtypes.bfloat16, dtypes.bfloat16, dtypes.float32) is not None
+        return bool(self.dots_on([dtypes.bfloat16]))
+
+    @property
+    def has_tf32(self) -> bool:
+        return _ON_TF32 in self.dots
+
+    @property
+    def byte_dot(self) -> Dot | None:
+        return next(iter(self.dots_on([dtypes.uint8, dtypes.int8])), None)
 
     @property
     def triple(self) -> str:
+        if self.architecture == NVPTX:
+            return f"{NVPTX}-nvidia-cuda"
         system = llvm.get_process_triple().partition("-")[2]
         return f"{self.architecture}-{system}"
 
@@ -115,7 +137,24 @@ _AVX512 = Target(
     "x86-64-v4", "x86_64", "x86-64-v4", _V4, 64, 32, True, (_ON_INT16,), level2_bytes=1 << 20
 )
 
-FAMILY = "x86-64"
+_SDOT = Dot("sdot", (dtypes.int8, dtypes.int8), dtypes.int32)
+_BFDOT = replace(_ON_BFLOAT16, name="bfdot")
+# Tuned as for Graviton 2, whose caches the later ones match or exceed.
+_NEON = Target(
+    "aarch64", "aarch64", "generic", (), 16, 32, True, (), "neoverse-n1", 64 << 10, 1 << 20
+)
+# Where Linux tells of each feature: an entry of the auxiliary vector, and a bit of it.
+ARM_FEATURES = {"dotprod": (16, 20), "bf16": (26, 14)}
+
+NVPTX = "nvptx64"
+TF32 = "-tf32"  # After a GPU's name, it lets the tensor cores take float32 operands.
+_MMA = replace(_ON_BFLOAT16, name="mma.m16n8k16.row.col.bf16", rows=16, words=8)
+_ON_TF32 = replace(_MMA, name="mma.m16n8k8.row.col.tf32", operands=(dtypes.float32,) * 2)
+# Every GPU since Ampere gives a block 99 KB. The driver compiles this PTX for whichever it has.
+_CUDA = Target("cuda", NVPTX, "sm_80", ("ptx78",), 16, 255, True, (_MMA,))
+_CUDA = replace(_CUDA, gpu=Gpu(80, 108, 99 << 10))
+
+FAMILIES = ("x86-64", "aarch64")
 TILE_PERMISSION = 158, 0x1023, 18  # The system call: arch_prctl, to request, AMX's data.
 
 # Best first.
@@ -127,7 +166,21 @@ LEVELS = (
     replace(_AVX2, name="x86-64-v3-vnni", features=(*_V3, "avxvnni"), dots=_VNNI_DOTS),
     _AVX2,
     _SSE,
-    Target("aarch64", "aarch64", "generic", (), 16, 32, True),
+    replace(_NEON, name="aarch64-bf16", features=("dotprod", "bf16"), dots=(_SDOT, _BFDOT)),
+    replace(_NEON, name="aarch64-dot", features=("dotprod",), dots=(_SDOT,)),
+    _NEON,
+)
+GPUS = (
+    _CUDA,
+    replace(_CUDA, name="cuda-sm90", cpu="sm_90", gpu=Gpu(90, 132, 227 << 10)),
+    replace(
+        _CUDA,
+        name="cuda-emulated",
+        architecture=_AVX2.architecture,
+        cpu=_AVX2.cpu,
+        features=_AVX2.features,
+        gpu=Gpu(80, 108, 99 << 10, is_emulated=True),
+    ),
 )
 
 
@@ -161,6 +214,9 @@ def host_processor() -> str:
 
 @cache
 def host_features() -> frozenset[str]:
+    if (host_architecture(), sys.platform) == ("aarch64", "linux"):  # LLVM does not look for these.
+        read = ctypes.CDLL(None).getauxval
+        return frozenset(name for name, (at, bit) in ARM_FEATURES.items() if read(at) >> bit & 1)
     try:
         return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
     except RuntimeError:  # LLVM cannot probe every operating system.
@@ -203,6 +259,9 @@ def find_target(name: str = "host", threads: int = 1, dots: Collection[DType] = 
     The host is the plainest level that has its best dot instructions on the types in `dots`: code
     without the others runs on more machines.
     """
+    for gpu in GPUS:
+        if name in (gpu.name, gpu.name + TF32):
+            return replace(gpu, name=name, threads=threads, dots=gpu.dots + _tf32_if(name))
     known = {target.name: target for target in (*LEVELS, portable())}
     if name == "host":
         best = next(target for target in known.values() if not target.missing_features())
@@ -212,7 +271,7 @@ def find_target(name: str = "host", threads: int = 1, dots: Collection[DType] = 
     elif name in known:
         target = known[name]
     else:
-        listed = "host", FAMILY, *known
+        listed = dict.fromkeys(["host", *FAMILIES, *known, *(gpu.name for gpu in GPUS)])
         raise UnsupportedError(f"Unknown target {name!r}. Choose from: {', '.join(listed)}.")
     if target.missing_features():
         return replace(target, threads=threads)
@@ -226,20 +285,29 @@ def find_target(name: str = "host", threads: int = 1, dots: Collection[DType] = 
     )
 
 
+def _tf32_if(name: str) -> tuple[Dot, ...]:
+    return (_ON_TF32,) if name.endswith(TF32) else ()
+
+
 def find_targets(
     names: str | Sequence[str], threads: int = 1, dots: Collection[DType] = ()
 ) -> list[Target]:
     """From a list, or from text with commas. The best come first.
 
-    `x86-64` is each level that is of use with the types in `dots`.
+    A family's name stands for each of its levels that is of use with the types in `dots`.
     """
     listed = names if isinstance(names, list | tuple) else str(names).split(",")
     found: dict[str, Target] = {}
     for name in (str(one).strip().lower() for one in listed or [""]):
-        family = {(x.cpu, *x.dots_on(dots)): x.name for x in LEVELS if x.name.startswith(FAMILY)}
-        for own in family.values() if name == FAMILY else [name]:
+        family = {(x.cpu, *x.dots_on(dots)): x.name for x in LEVELS if x.name.startswith(name)}
+        for own in family.values() if name in FAMILIES else [name]:
             target = find_target(own, threads, dots)
             found[target.name] = target
+    if len(found) > 1 and any(target.gpu for target in found.values()):
+        raise UnsupportedError(
+            f"One model cannot be for {' and '.join(found)}: without a GPU, it would run on the "
+            "CPU unnoticed. Compile it for each."
+        )
     return sorted(found.values(), key=rank_of)
 
 

@@ -35,10 +35,12 @@ def compile(
         model: A path, an `hf://owner/repository/file.onnx` address, bytes, or a `ModelProto`.
         shapes: Shapes of inputs by name. A named size that one of them fixes is fixed in every
             input; the others stay symbolic, and one compile serves all their values.
-        target: `"host"`, or a level of CPU such as `"x86-64-v3"`. With a list, or `"x86-64"`
-            for all, the artifact holds each, and the best is taken when it is loaded.
+        target: `"host"`, `"cuda"`, or a level of CPU such as `"x86-64-v3"`. With a list of
+            those, or `"x86-64"` or `"aarch64"` for all that are of use, the artifact holds each,
+            and the best is taken when it is loaded.
         precision: `"f32"`: the model's own types. `"bf16"` rounds the operands of products to
-            bfloat16; a CPU with no instruction for those gets f32, and a `KilnWarning`.
+            bfloat16; a CPU with no instruction for those gets f32, and a `KilnWarning`. On a GPU,
+            `"tf32"` gives float32 products to the tensor cores.
         threads: At most this many run a call. By default `KILNC_NUM_THREADS`, or all we may use.
         backends: By default native code, and an installed backend for the nodes that kilnc cannot
             compile, with a `KilnWarning`. `["native"]` is native code or an error. Among several,

@@ -54,7 +54,9 @@ class Placing:
         if self.request:
             return partition(job, self.request, overridden, progress)
         try:
-            return NativeModel(job.run(values, overridden, progress).artifact, job.target.threads)
+            return NativeModel.of(
+                job.run(values, overridden, progress).artifact, job.target.threads
+            )
         except UnsupportedError as refusal:
             return self.fall_back(job, overridden, progress, refusal)
 
@@ -77,8 +79,11 @@ class Placing:
                 sum(len(x.nodes) for x in foreign),
                 dict.fromkeys(x.backend for x in foreign),
             )
+            where = " and ".join(names) + (
+                ", off the GPU" if job.target.gpu and "torch" not in names else ""
+            )
             warnings.warn(
-                f"{count} of the model's nodes will run on {' and '.join(names)}; its `placement` "
+                f"{count} of the model's nodes will run on {where}; its `placement` "
                 f"has them. With backends={[NATIVE, *names]}, the split is measured. {refusal}",
                 KilnWarning,
                 stacklevel=5,

@@ -11,6 +11,7 @@ from typing import Any
 
 from kilnc.benchdnn import attributes
 from kilnc.benchdnn.attributes import Attribute, one_of, real_number, sizes, whole_number
+from kilnc.benchdnn.engines import TARGETS
 from kilnc.benchdnn.problems import Context, Problem, Settings, Strides, Test
 from kilnc.benchdnn.reports import check_template
 from kilnc.benchdnn.tokens import Token, read_tokens
@@ -61,7 +62,7 @@ def _mode(text: str) -> str:
 def _engine(text: str) -> str:
     kind, _, index = text.partition(":")
     number = whole_number(index or "0", "an engine's index")
-    return one_of(kind, ("cpu", "gpu"), "engine") + f":{number}" * bool(number)
+    return one_of(kind, tuple(TARGETS), "engine") + f":{number}" * bool(number)
 
 
 def _pattern(text: str) -> re.Pattern[str]:

@@ -11,11 +11,12 @@ import numpy as np
 
 from kilnc.benchdnn import reference
 from kilnc.benchdnn.data import inputs_for
+from kilnc.benchdnn.engines import Engine, open_device, target_of
 from kilnc.benchdnn.problems import Problem, Settings, Test
 from kilnc.benchdnn.reference import Inputs, Memory
 from kilnc.benchdnn.reports import IMPLEMENTATION, Report, Result, Timing
 from kilnc.dtypes import Array
-from kilnc.errors import KilnError, UnsupportedError
+from kilnc.errors import DeviceError, KilnError, UnsupportedError
 from kilnc.kernels import Reorder, compile_reorders
 from kilnc.runtime.memory import aligned_bytes, available_bytes
 from kilnc.target import host_architecture, host_features
@@ -27,6 +28,8 @@ _COMPILED_TOGETHER = 128  # Tests.
 
 
 def run_tests(tests: Sequence[Test]) -> Iterator[Report]:
+    for settings in {test.settings for test in tests if test.settings.mode != "L"}:
+        open_device(settings)
     for number, test in enumerate(tests):
         if number % _COMPILED_TOGETHER == 0:
             ahead = enumerate(tests[number : number + _COMPILED_TOGETHER], number)
@@ -56,6 +59,8 @@ def _result(number: int, test: Test) -> Result:
         return _obstacle(test) or _run(test.problem, test.settings)
     except UnsupportedError as error:
         return Result("SKIPPED", "Case not supported", str(error))
+    except DeviceError as error:
+        return Result("FAILED", detail=str(error))
     except KilnError as error:
         return Result("INVALID_ARGUMENTS", detail=str(error))
     except MemoryError:
@@ -68,7 +73,7 @@ def _obstacle(test: Test) -> Result | None:
     on_floats = any(not reference.is_integer(sides[point.side]) for point in problem.zero_points)
     if on_floats or (problem.zero_point("dst") and problem.sum is not None):
         return Result("SKIPPED", "Invalid case")
-    if problem.cross_engine != "none" or not settings.engine.startswith("cpu"):
+    if problem.cross_engine != "none" and settings.engine.startswith("cpu"):
         return Result("SKIPPED", "No GPU engine")
     if any(name in IMPLEMENTATION for name in test.skipped_names):
         return Result("SKIPPED", "Skip-impl option hit")
@@ -109,6 +114,7 @@ def _create(problem: Problem, settings: Settings) -> Reorder:
         threads=problem.ctx_init.threads,
         src_strides=problem.strides[0] or None,
         dst_strides=problem.strides[1] or None,
+        target=target_of(settings),
         **keywords,
     )
 
@@ -131,23 +137,27 @@ def _run(problem: Problem, settings: Settings) -> Result:
         name: x for name, x in vars(inputs).items() if name[:3] in ("src", "dst") and x is not None
     }
 
+    engine = Engine.of(problem, settings)
+    buffers = [engine.source(src), out]
+
     def call() -> None:
-        move(src, out, dims=problem.dims, threads=problem.ctx_exe.threads, **given)
+        move(buffers[0], buffers[1], dims=problem.dims, threads=problem.ctx_exe.threads, **given)
 
     def first_call() -> Array:
         out[:] = _GARBAGE
         if inputs.old is not None:
             out[: destination.bytes] = destination.holding(inputs.old, _GARBAGE)
+        buffers[1] = engine.destination(out)
         call()
-        return out
+        return engine.read(buffers[1])
 
-    first_call()
+    actual = first_call()
     if settings.mode == "R":
         return Result("EXECUTED")
     if settings.mode == "B":
-        errors = int(np.count_nonzero(out.copy() != first_call()))
+        errors = int(np.count_nonzero(actual.copy() != first_call()))
         return Result("FAILED" if errors else "PASSED", errors=errors)
-    result = _check(problem, inputs, out)
+    result = _check(problem, inputs, actual)
     if result.errors or not settings.is_timed:
         return result
     read = source.bytes + destination.bytes * bool(problem.sum)

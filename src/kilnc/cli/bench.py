@@ -21,7 +21,9 @@ from kilnc.report.racing import ROUNDS, TOLERANCES, race, relative_error
 
 def bench(
     model: options.ModelArgument,
-    vs: Annotated[str | None, typer.Option(help="Runtimes to race: onnxruntime, openvino.")] = None,
+    vs: Annotated[
+        str | None, typer.Option(help="Runtimes to race: onnxruntime, openvino, torch.")
+    ] = None,
     shape: options.ShapeOption = None,
     inputs: options.InputsOption = None,
     onnx: Annotated[
@@ -30,7 +32,9 @@ def bench(
     rounds: Annotated[int, typer.Option(min=1, help="Turns that each runtime takes.")] = ROUNDS,
     tolerance: Annotated[
         float | None,
-        typer.Option(help="The relative error that fails. Default: 1e-4; bf16 0.05; int8 0.15."),
+        typer.Option(
+            help="The relative error that fails. Default: 1e-4; tf32 0.01; bf16 0.05; int8 0.15."
+        ),
     ] = None,
     target: options.TargetOption = "host",
     precision: options.PrecisionOption = "f32",
@@ -55,7 +59,9 @@ def bench(
     runners: dict[str, Runner] = {"kilnc": lambda: list(compiled.run(feeds).values())}
     runners["kilnc"]()
     precision, path = precision_of(compiled), onnx or source or Path()
-    runners |= {peer: start_peer(peer, path, feeds, compiled.threads, precision) for peer in peers}
+    built_for = next((native.variant["target"] for native in compiled.natives), "host")
+    for peer in peers:
+        runners[peer] = start_peer(peer, path, feeds, compiled.threads, precision, built_for)
     if tolerance is None:
         tolerance = TOLERANCES["int8" if is_quantized(compiled) else precision]
 
@@ -81,6 +87,8 @@ def bench(
         print_json({**facts, "passed": passed, "runtimes": rows})
     else:
         print(printable(f"{describe(feeds)}\n{compiled.threads} threads; ready in {ready:.1f} s\n"))
+        if built_for.startswith("cuda"):
+            print(f"kilnc is on {built_for}. Of the others, only torch uses a real GPU too.\n")
         print_table(
             ["Runtime", ">Latency, ms", ">Relative error", ">kilnc is"],
             (

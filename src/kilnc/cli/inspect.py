@@ -110,7 +110,7 @@ def _open_native(request: Request) -> tuple[NativeModel, Compilation | None]:
         raise KilnError(
             f"Cannot inspect this model. {needs_values_message(needed.names)}"
         ) from None
-    return NativeModel(compilation.artifact, request.threads), compilation
+    return NativeModel.of(compilation.artifact, request.threads), compilation
 
 
 def _listings(

@@ -14,7 +14,7 @@ from kilnc.cli.output import progress_bar
 from kilnc.errors import KilnError
 from kilnc.runtime import Model, load
 from kilnc.runtime.loading import is_compiled, read_model
-from kilnc.target import LEVELS
+from kilnc.target import GPUS, LEVELS
 
 if TYPE_CHECKING:
     from kilnc.frontend import Source
@@ -34,11 +34,13 @@ ShapeOption = Annotated[
 TargetOption = Annotated[
     str,
     typer.Option(
-        help=f"host, {', '.join(level.name for level in reversed(LEVELS))}. "
-        "Several with commas, or x86-64 for all."
+        help=f"host, {', '.join(level.name for level in (*reversed(LEVELS), *GPUS))}. "
+        "Several CPUs with commas, or x86-64 for all of those."
     ),
 ]
-PrecisionOption = Annotated[str, typer.Option(help="f32, or bf16 for the operands of products.")]
+PrecisionOption = Annotated[
+    str, typer.Option(help="f32, or bf16 or tf32 for the operands of products.")
+]
 ThreadsOption = Annotated[int | None, typer.Option(help="Default: all that this process may use.")]
 BackendsOption = Annotated[
     str | None,

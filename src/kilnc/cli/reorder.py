@@ -26,6 +26,9 @@ def reorder(context: typer.Context, json: options.JsonOption = False) -> None:
     --mode is C (check), P (also time), F (time quickly), R (run), I (build),
     L (list) or B (compare two runs). Also: --batch=FILE --match=REGEX
     --canonical --max-ms-per-prb=N --perf-template=TEXT
+
+    --engine is cpu, gpu or emulated. On the last two, --cross-engine=cpu2gpu
+    or gpu2cpu leaves one side in the CPU's memory.
     """
     from kilnc.benchdnn.options import parse_tests
     from kilnc.benchdnn.reports import summary

@@ -7,6 +7,7 @@ import math
 from kilnc.codegen import maths
 from kilnc.codegen.builder import Value
 from kilnc.codegen.conversions import rounded
+from kilnc.codegen.gpu.maths import needs_library, without_library
 from kilnc.dtypes import DType
 
 _FLOAT_INTRINSICS = {"abs": "fabs", "round": "roundeven"}
@@ -29,6 +30,8 @@ def operate(operation: str, operands: list[Value], dtype: DType, strict: bool = 
 
 def _on_floats(operation: str, operands: list[Value], strict: bool) -> Value:
     x, builder = operands[0], operands[0].builder
+    if builder.module.target.gpu and needs_library(operation, x):
+        return without_library(operation, operands)
     match operation:
         case "add" | "sub" | "mul":
             return builder.binary(f"f{operation}{'' if strict else ' contract'}", *operands)

@@ -140,21 +140,31 @@ class Module:
 
     @contextmanager
     def function(
-        self, name: str, result: str, parameters: Sequence[str], linkage: str = "internal"
+        self,
+        name: str,
+        result: str,
+        parameters: Sequence[str],
+        linkage: str = "internal",
+        attributes: str = "",
     ) -> Iterator[Builder]:
         """A parameter is a type, perhaps followed by attributes. `linkage` "" exports."""
         self.defined.add(f"@{name}")
-        builder = Builder(self, [parameter.split()[0] for parameter in parameters])
+        builder = Builder(self, list(map(parameter_type, parameters)))
         yield builder
         builder.emit("ret void" if result == "void" else "unreachable")
         listed = ", ".join(f"{type_} %p{number}" for number, type_ in enumerate(parameters))
         body = "\n".join(_flattened([builder.entry, builder.lines]))
-        self.definitions.append(f"define {linkage} {result} @{name}({listed}) #0 {{\n{body}\n}}")
+        head = f"define {linkage} {result} @{name}({listed}) #0 {attributes}".rstrip()
+        self.definitions.append(f"{head} {{\n{body}\n}}")
 
     def __str__(self) -> str:
         external = (text for name, text in self.declarations.items() if name not in self.defined)
         attributes = f"attributes #0 = {{ {self.attributes} }}"
         return "\n\n".join([*self.definitions, "\n".join(external), attributes]) + "\n"
+
+
+def parameter_type(parameter: str) -> str:
+    return parameter if "addrspace" in parameter else parameter.split()[0]
 
 
 def _flattened(lines: Lines) -> Iterator[str]:
@@ -173,6 +183,7 @@ class Builder:
         self.parameters = [Value(self, type_, 1, f"%p{at}") for at, type_ in enumerate(parameters)]
         self.entry: Lines = ["entry:"]
         self.lines: Lines = []
+        self.alignments: dict[str, int] = {}  # Of pointers, where it is more than an element's.
         self._count = 0
 
     def fresh(self, prefix: str) -> str:
@@ -314,12 +325,15 @@ class Builder:
         """`order` makes the access atomic."""
         type_ = vector_type(element, lanes)
         text = f"atomic {type_}, {pointer} {order}" if order else f"{type_}, {pointer}"
-        return self.value(element, lanes, f"load {text}, align {alignment(element)}")
+        return self.value(element, lanes, f"load {text}, align {self._aligned(pointer, element)}")
 
     def store(self, value: Operand, pointer: Value, order: str = "") -> None:
         (value,) = self.alike(value)
         text = f"atomic {value}, {pointer} {order}" if order else f"{value}, {pointer}"
-        self.emit(f"store {text}, align {alignment(value.element)}")
+        self.emit(f"store {text}, align {self._aligned(pointer, value.element)}")
+
+    def _aligned(self, pointer: Value, element: str) -> int:
+        return self.alignments.get(pointer.name) or alignment(element)
 
     def atomic(self, operation: str, pointer: Value, value: Operand) -> Value:
         return self.value(

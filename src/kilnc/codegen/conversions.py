@@ -14,6 +14,7 @@ from kilnc.codegen import x86
 from kilnc.codegen.builder import Value
 from kilnc.dtypes import DType
 from kilnc.errors import UnsupportedError
+from kilnc.target import NVPTX
 
 
 def register_type(dtype: DType) -> str:
@@ -55,7 +56,8 @@ def to_memory(value: Value, dtype: DType) -> Value:
 
 
 def _converts_halves(value: Value) -> bool:
-    return "f16c" in value.builder.module.target.features
+    target = value.builder.module.target
+    return "f16c" in target.features or target.architecture in ("aarch64", NVPTX)
 
 
 def word(parts: list[Value], dtype: DType) -> Value:
@@ -72,8 +74,11 @@ def rounded(value: Value, dtype: DType) -> Value:
 
 
 def _to_bfloat16(value: Value) -> Value:
-    if value.builder.module.target.has_bfloat16:
+    target = value.builder.module.target
+    if "avx512bf16" in target.features:
         return x86.vcvtneps2bf16(value)
+    if "bf16" in target.features or target.architecture == NVPTX:
+        return value.to("fptrunc", "bfloat").to("bitcast", "i16")
     bits = value.to("bitcast", "i32")
     nearest = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
     quiet = (bits >> 16) | 0x40

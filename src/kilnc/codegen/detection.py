@@ -8,7 +8,7 @@ from operator import or_
 
 from kilnc.codegen.builder import Builder, Value
 from kilnc.runtime import abi
-from kilnc.target import TILE_PERMISSION
+from kilnc.target import ARM_FEATURES, TILE_PERMISSION
 
 _EAX, _EBX, _ECX, _EDX = range(4)
 _EXTENDED = 0x80000001
@@ -46,7 +46,7 @@ _SAVED_STATE = {"avx": 0x6, "avx512f": 0xE6, "amx-tile": 0x60000}  # That the sy
 _AFFINITY_WORDS = 64
 _QUOTA_FILE = "/sys/fs/cgroup/cpu.max"
 
-DETECTABLE = frozenset(name for bits in _BITS.values() for name in bits)
+DETECTABLE = frozenset(name for bits in _BITS.values() for name in bits).union(ARM_FEATURES)
 
 
 def _instruction(builder: Builder, text: str, results: str, *operands: int) -> list[Value]:
@@ -66,6 +66,8 @@ def return_whether_it_has(builder: Builder, features: Sequence[str]) -> None:
         with builder.when(~condition):
             builder.ret(builder.constant(0, "i1"))
 
+    for entry, bit in (ARM_FEATURES[name] for name in features if name in ARM_FEATURES):
+        require((builder.call("@getauxval", "i64", [entry]) & 1 << bit) > 0)
     state = reduce(or_, (_SAVED_STATE.get(name, 0) for name in features), 0)
     wanted = {*features, *["osxsave"] * bool(state)}
     for (leaf, subleaf, register), bits in _BITS.items():

@@ -114,10 +114,15 @@ class Indices:
         assert isinstance(atom, dims.FloorDiv | dims.Mod)
         divisor = self(dims.maximum(atom.divisor, 1))  # Hoisting may leave an empty tensor's loop.
         if dims.is_nonnegative(atom.value):
-            quotient = left // divisor
+            largest = max(dims.limits(operand)[1] for operand in atom.operands)
+            quotient = self.divide(left, divisor, largest)
         else:  # For a negative x, x // d is ~(~x // d).
             sign = self.builder.binary("ashr", left, 63)
             quotient = self.builder.binary(
                 "xor", self.builder.binary("xor", left, sign) // divisor, sign
             )
         return quotient if isinstance(atom, dims.FloorDiv) else left - quotient * divisor
+
+    def divide(self, value: Value, divisor: Value, largest: float) -> Value:
+        """Neither is negative, nor above `largest`."""
+        return value // divisor

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kilnc import dims, te
@@ -12,6 +13,7 @@ from kilnc.dims import Dim
 from kilnc.loops import Function, ir
 from kilnc.loops.ir import Block, Buffer, Scope
 from kilnc.runtime import abi
+from kilnc.runtime.manifest import GridEntry
 from kilnc.target import Target
 
 
@@ -22,6 +24,7 @@ class Needs:
     shared_bytes: Dim  # Of scratch memory.
     thread_bytes: Dim
     can_fault: bool  # It checks indices read from data.
+    grids: Sequence[GridEntry] = ()  # On a GPU, its launches.
 
     def scratch_bytes(self, threads: Dim) -> Dim:
         return self.shared_bytes + threads * self.thread_bytes
@@ -29,13 +32,10 @@ class Needs:
 
 def emit_kernel(function: Function, symbol: str, target: Target) -> tuple[Module, Needs]:
     offsets: dict[Buffer, Dim] = {}
-    stores = (statement for statement in ir.walk(function.body) if isinstance(statement, ir.Store))
     needs = Needs(
-        _place(function.body, Scope.SHARED, 0, offsets),
-        _place(function.body, Scope.THREAD, 0, offsets),
-        any(
-            te.checks_indices(x) for one in stores for x in (one.value, te.index_value(one.offset))
-        ),
+        place_buffers(function.body, Scope.SHARED, 0, offsets),
+        place_buffers(function.body, Scope.THREAD, 0, offsets),
+        checks_indices(function),
     )
     kernel = _Kernel(new_module(target), function, offsets, needs)
     with kernel.module.function(symbol, "void", ["ptr", "ptr"], linkage="") as builder:
@@ -45,7 +45,13 @@ def emit_kernel(function: Function, symbol: str, target: Target) -> tuple[Module
     return kernel.module, needs
 
 
-def _place(block: Block, scope: Scope, start: Dim, offsets: dict[Buffer, Dim]) -> Dim:
+def checks_indices(function: Function) -> bool:
+    stores = (statement for statement in ir.walk(function.body) if isinstance(statement, ir.Store))
+    values = (value for store in stores for value in (store.value, te.index_value(store.offset)))
+    return any(map(te.checks_indices, values))
+
+
+def place_buffers(block: Block, scope: Scope, start: Dim, offsets: dict[Buffer, Dim]) -> Dim:
     """Stack the scratch buffers of one scope as their allocations nest, and give the top."""
     top = start
     for statement in block:
@@ -55,7 +61,7 @@ def _place(block: Block, scope: Scope, start: Dim, offsets: dict[Buffer, Dim]) -
             offsets[buffer] = start
             inner = start + dims.round_up(buffer.elements * buffer.dtype.bytes, abi.ALIGNMENT)
         body = getattr(statement, "body", ()) + getattr(statement, "otherwise", ())
-        top = dims.maximum(top, _place(body, scope, inner, offsets))
+        top = dims.maximum(top, place_buffers(body, scope, inner, offsets))
     return top
 
 

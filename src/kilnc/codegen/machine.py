@@ -8,12 +8,14 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from kilnc.codegen.builder import Module
-from kilnc.target import Target
+from kilnc.target import NVPTX, Target
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 
 def new_module(target: Target) -> Module:
+    if target.gpu:
+        return Module(target, 'nounwind "no-builtins"')
     # Without the widths, LLVM may split 512-bit vectors in two. Without "no-builtins", it turns
     # short loops into calls of memset and memcpy.
     bits = target.vector_bytes * 8
@@ -62,6 +64,9 @@ def _prepare(module: Module, target: Target, optimize: bool) -> tuple[Any, Any]:
 
 
 def object_code(module: Module, target: Target, optimize: bool = True) -> bytes:
+    """For a GPU it is PTX, which the driver compiles when it loads it."""
+    if target.architecture == NVPTX:
+        return assembly(module, target).encode()
     machine, parsed = _prepare(module, target, optimize)
     with parsed:
         return bytes(machine.emit_object(parsed))

@@ -41,6 +41,7 @@ _SINE = (1.0, -0.1666666, 0.008333065, -0.00019809474, 2.6054813e-06)
 _PI_HIGH = math.floor(math.pi * 2**27) / 2**27
 _PI = (_PI_HIGH, math.pi - _PI_HIGH + math.sin(math.pi))
 _LARGEST_ANGLE = 2.0**23
+_TURNS_IN_A_RADIAN = (0x28BE60DB9391054A, 0x7F09D5F47D4D3770, 0x36D8A5664F10E410)  # Its fraction.
 
 # ln(2) in two parts, the first short enough that its product with an exponent is exact.
 _LN2_HIGH = 0.693359375
@@ -49,7 +50,7 @@ _LN2 = (_LN2_HIGH, _LN2_LOW)
 _ROUNDER = 1.5 * 2**23  # Adding this rounds to an integer, and leaves it in the low bits.
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     result = x * coefficients[-1] + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
         result = result * x + coefficient
@@ -81,14 +82,14 @@ def exp(x: Value) -> Value:
     r, n = _reduce(_at_most(_at_least(x, -104.0), 89.0), 254, _LN2)
     # Two factors reach the subnormal numbers and infinity, which one exponent field cannot.
     half = (n & 0x3FF) >> 1
-    return _polynomial(r, _EXP) * _power_of_two(half) * _power_of_two(n - half)
+    return polynomial(r, _EXP) * _power_of_two(half) * _power_of_two(n - half)
 
 
 def exp_negative(x: Value) -> Value:
     # An FMA's product is exact, and the error of ln(2) shows only in results too small to matter.
     ln2 = [math.log(2)] if x.builder.module.target.fused_multiply_add else _LN2
     r, n = _reduce(_at_least(x, -88.0), 127, ln2)  # At -88 the exponent field, and 2**n, are zero.
-    return _polynomial(r, _EXP_SHORT) * _power_of_two(n)
+    return polynomial(r, _EXP_SHORT) * _power_of_two(n)
 
 
 def log(x: Value) -> Value:
@@ -99,7 +100,7 @@ def log(x: Value) -> Value:
     f = (bits - (exponent << 23)).to("bitcast", "float") - 1.0
     n = exponent.to("sitofp", "float")
     n = select(subnormal, n - 24.0, n)
-    result = n * _LN2_HIGH + (n * _LN2_LOW + (_polynomial(f, _LOG) * (f * f) + f))
+    result = n * _LN2_HIGH + (n * _LN2_LOW + (polynomial(f, _LOG) * (f * f) + f))
     result = select(x < math.inf, result, x)
     return select(x.equals(0.0), -math.inf, select(x < 0.0, math.nan, result))
 
@@ -107,32 +108,47 @@ def log(x: Value) -> Value:
 def _odd_rational(x: Value, limit: float, above: Sequence[float], below: Sequence[float]) -> Value:
     magnitude = x.intrinsic("fabs")
     square = magnitude * magnitude
-    ratio = magnitude * _polynomial(square, above) / _polynomial(square, below)
+    ratio = magnitude * polynomial(square, above) / polynomial(square, below)
     saturated = x.builder.select(magnitude > limit, 1.0, _at_most(ratio, 1.0))
     return saturated.intrinsic("copysign", x)
 
 
 def gelu(x: Value) -> Value:
-    power = _polynomial(x.intrinsic("fabs"), _TAIL)
+    power = polynomial(x.intrinsic("fabs"), _TAIL)
     for _ in range(4):
         power = power * power
     tail = 1.0 / power
     return x * x.builder.select(x > 0.0, 1.0 - tail, tail)
 
 
-def _wave(x: Value, name: str, lead: float) -> Value:
-    """sin(x + lead * pi). Huge angles are rare, and are left to the C library."""
-    builder, angle = x.builder, x.to("fpext", "double")
+def _sine(angle: Value, lead: float) -> Value:
+    """sin(angle + lead * pi), from a double to a float."""
     shifted = angle * (1 / math.pi) + lead + _ROUNDER * 2**29
     half_turns = shifted - _ROUNDER * 2**29 - lead
     for part in _PI:
         angle = angle - half_turns * part
     r, sign = angle.to("fptrunc", "float"), shifted.to("bitcast", "i64").to("trunc", "i32") << 31
-    bits = (r * _polynomial(r * r, _SINE)).to("bitcast", "i32")
-    near = builder.binary("xor", bits, sign).to("bitcast", "float")
+    bits = (r * polynomial(r * r, _SINE)).to("bitcast", "i32")
+    return angle.builder.binary("xor", bits, sign).to("bitcast", "float")
+
+
+def _within_a_turn(x: Value) -> Value:
+    """A huge angle is an integer times a power of two, which picks the bits that matter."""
+    builder, bits = x.builder, x.to("bitcast", "i32").to("zext", "i64")
+    power, whole = ((bits >> 23) & 0xFF) - 150, (bits & 0x7FFFFF) | 0x800000
+    high, low = (builder.select(power < 64, *_TURNS_IN_A_RADIAN[at : at + 2]) for at in (0, 1))
+    turns = (high.intrinsic("fshl", low, power) * whole).to("sitofp", "double")
+    angle = turns * (2 * math.pi / 2**64) + (x - x).to("fpext", "double")  # Infinity gives NaN.
+    return builder.select(x < 0.0, 0.0 - angle, angle)
+
+
+def _wave(x: Value, name: str, lead: float) -> Value:
+    """sin(x + lead * pi). Huge angles are rare, and are left to the C library if there is one."""
+    builder, near = x.builder, _sine(x.to("fpext", "double"), lead)
     builder.store(near, result := builder.variable("float", x.lanes))
     with builder.when(builder.any(is_huge := x.intrinsic("fabs") > _LARGEST_ANGLE)):
-        builder.store(builder.select(is_huge, x.intrinsic(name), near), result)
+        far = _sine(_within_a_turn(x), lead) if builder.module.target.gpu else x.intrinsic(name)
+        builder.store(builder.select(is_huge, far, near), result)
     return builder.load(result, "float", x.lanes)
 
 

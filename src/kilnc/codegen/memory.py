@@ -48,16 +48,16 @@ class Memory:
             mask = None
         if stride in (0, run):
             stored = self.load_run(
-                self._address(buffer, base), element, count, mask if stride else None
+                self.address(buffer, base), element, count, mask if stride else None
             )
         elif run == 1 and _is_near(stride) and (mask is None or self._has_masks):
             stored = self._load_every(buffer, base, count, stride, mask)
         elif stride is not None and run == 1 and dims.is_within(stride, 2):
-            stored = self._load_or_repeat(self._address(buffer, base), element, count, stride, mask)
+            stored = self._load_or_repeat(self.address(buffer, base), element, count, stride, mask)
         elif stride is not None and mask is None:
             stored = self._load_strided(buffer, base, element, count, stride)
         else:
-            stored = self._gather(self._address(buffer, offset), element, mask)
+            stored = self._gather(self.address(buffer, offset), element, mask)
         return from_memory(stored, dtype)
 
     def store(
@@ -77,13 +77,13 @@ class Memory:
             return
         stored, run = to_memory(value, dtype), dtype.bytes // buffer.dtype.bytes
         if lanes.count == 1 or stride == run:
-            self._store_run(stored, self._address(buffer, base), mask, streams)
+            self._store_run(stored, self.address(buffer, base), mask, streams)
         elif run == 1 and _is_near(stride) and self._has_masks:
             mask = self._spread_mask(mask, lanes.count, stride)
             stored = builder.shuffle(stored, stored, [lane // stride for lane in range(mask.lanes)])
-            self._store_run(stored, self._address(buffer, base), mask)
+            self._store_run(stored, self.address(buffer, base), mask)
         else:
-            address = self._address(buffer, offset)
+            address = self.address(buffer, offset)
             arguments = [stored, address, self._mask(mask, lanes.count)]
             self._masked("scatter", stored, address, arguments, "void")
 
@@ -107,7 +107,7 @@ class Memory:
         stored = builder.shuffle(low, high, [part * count + lane for lane, part in pairs])
         if mask is not None:
             mask = builder.shuffle(mask, mask, [lane for lane, _ in pairs])
-        self._store_run(stored, self._address(buffer, _split(offset, lanes)[0]), mask, streams)
+        self._store_run(stored, self.address(buffer, _split(offset, lanes)[0]), mask, streams)
 
     def _store_run(
         self, stored: Value, address: Value, mask: Value | None, streams: Streaming | None = None
@@ -160,7 +160,7 @@ class Memory:
             length, mask = count * stride, None
         elif self._has_masks:
             length, mask = count * stride, self._spread_mask(mask, count, stride)
-        run = self.load_run(self._address(buffer, base), memory_type(buffer.dtype), length, mask)
+        run = self.load_run(self.address(buffer, base), memory_type(buffer.dtype), length, mask)
         return self.builder.shuffle(run, run, range(0, length, stride))
 
     def register(self, buffer: Buffer, offset: Dim, count: int) -> Value:
@@ -171,18 +171,22 @@ class Memory:
             )
         return self.registers[buffer, offset]
 
-    def _address(self, buffer: Buffer, offset: Dim) -> Value:
+    def address(self, buffer: Buffer, offset: Dim) -> Value:
         element = memory_type(buffer.dtype)
         return self.builder.offset(self.pointers[buffer], element, self.indices(offset))
 
     def _mask(self, mask: Value | None, count: int) -> Value:
         return self.builder.constant(1, "i1", count) if mask is None else mask
 
+    def least_alignment(self, element: str) -> int:
+        """A word may begin at any of its narrow elements."""
+        return 1
+
     def _masked(
         self, name: str, data: Value, address: Value, arguments: list[Value], result: str
     ) -> Value:
         callee = f"@llvm.masked.{name}.{data.suffix}.{address.suffix}"
-        aligned = f"align 1 {address.name}"  # A word may begin at any of its narrow elements.
+        aligned = f"align {self.least_alignment(data.element)} {address.name}"
         hinted = Value(self.builder, "ptr", address.lanes, aligned)
         arguments = [hinted if argument is address else argument for argument in arguments]
         return self.builder.call(callee, result, arguments, 1 if result == "void" else data.lanes)
@@ -203,7 +207,7 @@ class Memory:
     def _load_strided(
         self, buffer: Buffer, base: Dim, element: str, count: int, stride: Dim
     ) -> Value:
-        builder, address = self.builder, self._address(buffer, base)
+        builder, address = self.builder, self.address(buffer, base)
         result = Value(builder, element, count, "poison")
         for lane in range(count):
             place = builder.offset(address, memory_type(buffer.dtype), self.indices(stride * lane))

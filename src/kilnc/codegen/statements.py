@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from kilnc import dims, te
-from kilnc.codegen import x86
+from kilnc.codegen import arm, x86
 from kilnc.codegen.amx import MatrixUnit
 from kilnc.codegen.arithmetic import operate
 from kilnc.codegen.builder import Builder, Value
@@ -18,6 +18,8 @@ from kilnc.dims import Dim
 from kilnc.loops import ir
 from kilnc.loops.ir import Block, Buffer, Kind, Scope
 from kilnc.runtime import abi
+
+_DOTS = x86.DOTS | arm.DOTS
 
 
 class Emitter(ABC):
@@ -187,7 +189,7 @@ class Emitter(ABC):
                 bits = to_memory(self.value(operand), operand.dtype)
                 return from_memory(bits.to("bitcast", memory_type(dtype)), dtype)
             case te.Intrinsic(name, operands):
-                return x86.DOTS[name](*map(self.value, operands))
+                return _DOTS[name](*map(self.value, operands))
             case te.Apply("cast", (operand,), dtype):
                 return cast(self.value(operand), operand.dtype, dtype)
             case te.Apply(operation, operands, _, strict):
@@ -235,8 +237,11 @@ class Emitter(ABC):
                 culprit = builder.select(
                     builder.extract(faulty, lane), builder.extract(given, lane), culprit
                 )
-            with builder.when(builder.swap_if(self.call.word(abi.Call.FAULT), 0, 1)):
-                builder.store(culprit, self.call.word(abi.Call.FAULT_INDEX))
-                builder.store(extent, self.call.word(abi.Call.FAULT_EXTENT))
+            with builder.when(builder.swap_if(self.fault_word(abi.Call.FAULT), 0, 1)):
+                builder.store(culprit, self.fault_word(abi.Call.FAULT_INDEX))
+                builder.store(extent, self.fault_word(abi.Call.FAULT_EXTENT))
         self.known[atom] = builder.select(bad, 0, index)
         return self.known[atom]
+
+    def fault_word(self, word: abi.Call) -> Value:
+        return self.call.word(word)

@@ -79,6 +79,8 @@ def _whole(model: Model) -> NativeModel:
             "This model is not one piece of code: it is in several regions, or the value of an "
             "input decides a shape. Compile it with backends=['native'] and such inputs constant."
         )
+    if "gpu" in model.natives[0].variant:
+        raise UnsupportedError("A model for a GPU cannot be exported. Save it as a .kiln file.")
     return model.natives[0]
 
 

@@ -2,9 +2,9 @@
 
     dequantize(a) @ dequantize(w)  ->  float((a - a_zero) @ (w - w_zero)) * (a_scale * w_scale)
 
-The byte dot instruction takes a uint8 and an int8 as they are, and the zero points' share is added
-to its sums. Without it, or between two activations, operands are centred in 16 bits: x86's older
-instruction for bytes saturates.
+The byte dot instruction takes its operands as they are, a uint8 and an int8 on x86 and two int8 on
+Arm, and the zero points' share is added to its sums. Without it, or between two activations,
+operands are centred in 16 bits: x86's older instruction for bytes saturates.
 """
 
 from __future__ import annotations
@@ -103,7 +103,8 @@ def integer_product_rule(target: Target) -> Rule:
             return None
         left, right = operands
         if _suits_bytes(node, right, target):
-            left = left if left.values.dtype is uint8 else left.flipped()
+            wanted = target.byte_dot.operands[0] if target.byte_dot else uint8
+            left = left if left.values.dtype is wanted else left.flipped()
             right = right if right.values.dtype is int8 else right.flipped()
             sums = _compensated(node, left, right)
         else:
@@ -117,7 +118,7 @@ def integer_product_rule(target: Target) -> Rule:
 
 
 def _suits_bytes(node: Operation, right: _Quantized, target: Target) -> bool:
-    if target.dots and not target.dot(uint8, int8, int32):
+    if target.dots and not target.byte_dot:
         return False
     if node.is_a(ops.convolve):  # Each group would need sums of its own for the weights' zero.
         return node["groups"] == 1 or right.zero.scalar == (right.zero.dtype is uint8) * 128

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from kilnc import dims, dtypes, te
 from kilnc.dims import Atom, Dim, Requirement
@@ -20,6 +22,9 @@ from kilnc.kernels.requests import (
     checked_requests,
     for_each_output,
 )
+from kilnc.runtime.arguments import contiguous
+from kilnc.runtime.gpu import DeviceArray, borrow
+from kilnc.runtime.gpu.kernels import DeviceLauncher
 from kilnc.runtime.kernel import NativeKernel
 from kilnc.runtime.manifest import ArgumentEntry, CallableEntry, RequirementEntry
 from kilnc.runtime.pool import thread_count
@@ -35,6 +40,10 @@ class BuiltKernel(NativeKernel):
         self._kernel = prepared.kernel
         super().__init__(prepared.entry(), self._kernel.link, self._kernel.target.threads)
 
+    @staticmethod
+    def of(prepared: Prepared) -> BuiltKernel:
+        return (DeviceKernel if prepared.kernel.target.gpu else BuiltKernel)(prepared)
+
     @property
     def schedule(self) -> Schedule:
         """The one that was given or chosen."""
@@ -47,6 +56,51 @@ class BuiltKernel(NativeKernel):
 
     def __repr__(self) -> str:
         return f"<kernel({', '.join(f'{spec.name}: {spec}' for spec in self.arguments)})>"
+
+
+class DeviceKernel(BuiltKernel):
+    """One for a GPU. Arrays that are there already are used in place, and others are copied."""
+
+    @cached_property
+    def _on_device(self) -> DeviceLauncher:
+        with compiling():
+            return self._kernel.link_to_device()
+
+    def __call__(self, *arrays: Any, sizes: Mapping[str, int] | None = None) -> None:
+        views, buffers, values = self._ready(arrays, sizes)
+        if self._outputs:
+            self._on_device.run([buffers[at] for at in self._pointers], values)
+        for at in self._outputs:
+            if buffers[at] is not views[at]:
+                views[at][...] = buffers[at]
+
+    def seconds(self, *arrays: Any, sizes: Mapping[str, int] | None = None) -> float:
+        """The GPU's own time for such a call, with no copies. The outputs may be overwritten."""
+        _, buffers, values = self._ready(arrays, sizes)
+        return self._on_device.seconds([buffers[at] for at in self._pointers], values)
+
+    def _view(self, position: int, given: Any) -> Any:
+        spec, device = self.arguments[position], self._on_device.kernel.device
+        array = borrow(
+            given, device, f"Argument {spec.name!r}", spec.dtype, position in self._outputs
+        )
+        # An output that is also an input must be told from it, so that it gets memory of its own.
+        return replace(array) if array else super()._view(position, given)[...]
+
+    def _ready(
+        self, arrays: Sequence[Any], sizes: Mapping[str, int] | None
+    ) -> tuple[dict[int, Any], dict[int, Any], list[int]]:
+        views = self._views(arrays)
+        plan = self._plan(
+            [views.get(at) for at in range(len(arrays))], {} if sizes is None else sizes
+        )
+        buffers = {
+            at: view
+            if isinstance(view, DeviceArray)
+            else contiguous(view, self.arguments[at], "Argument")
+            for at, view in views.items()
+        }
+        return views, buffers, plan.sizes
 
 
 def build(
@@ -64,7 +118,7 @@ def build(
     Args:
         tensors: The kernel's arguments, in the order that it takes them.
         schedule: A list of `kilnc.steps`. By default one is chosen for the target.
-        target: `"host"`, or a level of CPU such as `"x86-64-v3"`.
+        target: `"host"`, a level of CPU such as `"x86-64-v3"`, or `"cuda"`.
         threads: At most this many run a call. By default `KILNC_NUM_THREADS`, or all we may use.
         req: `"write"`, `"add"` to what the output holds, or `"null"` to leave it alone. A list
             has one for each output.
@@ -78,7 +132,9 @@ def build(
     with compiling(), te.refusing_deep_expressions():
         machine = kernel_target(target, threads)
         winners = Winners.stored(records, machine)
-        return BuiltKernel(prepare(tensors, schedule, machine, req, otype, auto_broadcast, winners))
+        return BuiltKernel.of(
+            prepare(tensors, schedule, machine, req, otype, auto_broadcast, winners)
+        )
 
 
 def kernel_target(name: str, threads: int | None) -> Target:

@@ -11,16 +11,20 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 
-from kilnc import dims, loops, schedule
+from kilnc import dims, loops, schedule, te
 from kilnc.codegen import machine
+from kilnc.codegen.builder import Module
+from kilnc.codegen.gpu.kernel import emit_gpu_kernel
 from kilnc.codegen.kernel import Needs, emit_kernel
 from kilnc.codegen.pool import emit_runtime
-from kilnc.errors import UnsupportedError
+from kilnc.errors import ScheduleError, UnsupportedError
 from kilnc.forks import fork_safe
 from kilnc.kernels import cache as disk
 from kilnc.layout import Layout
+from kilnc.runtime.gpu import device_for
+from kilnc.runtime.gpu.kernels import DeviceLauncher, LoadedKernel
 from kilnc.runtime.launcher import Launcher
-from kilnc.schedule import Definition, Schedule
+from kilnc.schedule import Definition, Schedule, steps
 from kilnc.target import Target, baseline
 
 # Expressions are interned in one table, and LLVM runs on one thread at a time anyway.
@@ -88,13 +92,14 @@ class Kernel:
     def _fetch(self) -> tuple[Callable[[], bytes], Needs] | None:
         if not (cached := disk.fetch(self.key)):
             return None
-        (*sizes, can_fault), code = cached
+        (*sizes, can_fault, grids), code = cached
         shared, thread = (dims.decode(size, self.definition.sizes) for size in sizes)
-        return lambda: code, Needs(shared, thread, can_fault)
+        return lambda: code, Needs(shared, thread, can_fault, grids)
 
     def _generate(self, run: _Runner) -> tuple[Callable[[], bytes], Needs]:
-        module, needs = emit_kernel(self._ready_loops(), self.symbol, self.target)
-        facts = [dims.encode(needs.shared_bytes), dims.encode(needs.thread_bytes), needs.can_fault]
+        module, needs = self._emit()
+        sizes = map(dims.encode, (needs.shared_bytes, needs.thread_bytes))
+        facts = [*sizes, needs.can_fault, needs.grids]
 
         def finish() -> bytes:
             code = machine.object_code(module, self.target)
@@ -112,6 +117,23 @@ class Kernel:
             )
         return Launcher(self.code, self.symbol, runtime_code(target.architecture), target.threads)
 
+    def link_to_device(self) -> DeviceLauncher:
+        """Load the code into the GPU."""
+        device, arguments, needs = device_for(self.target), self.definition.arguments, self.needs
+        return DeviceLauncher(
+            LoadedKernel(device, self.code, needs.grids),
+            [at for at, tensor in enumerate(arguments) if tensor.body is not None],
+            [size.name for size in self.definition.sizes],
+            dims.encode(needs.shared_bytes),
+            needs.can_fault,
+        )
+
+    def _emit(self) -> tuple[Module, Needs]:
+        if not self.target.gpu:
+            return emit_kernel(self._ready_loops(), self.symbol, self.target)
+        is_in_place = any(isinstance(stage.body, te.Put) for stage in self.definition.stages)
+        return emit_gpu_kernel(self._ready_loops(), self.symbol, self.target, is_in_place)
+
     def _loops(self) -> loops.Function:
         return schedule.lower(self.definition, self.schedule, self.target.lanes)
 
@@ -126,12 +148,18 @@ class Kernel:
             return str(self.definition if level == "te" else self.schedule)
         if level in ("loops", "unrolled"):
             return loops.format_function(self._loops() if level == "loops" else self._ready_loops())
-        module, _ = emit_kernel(self._ready_loops(), self.symbol, self.target)
+        module, _ = self._emit()
         return str(module) if level == "llvm" else machine.assembly(module, self.target)
 
 
 def make_kernel(definition: Definition, target: Target, chosen: Schedule | None = None) -> Kernel:
     """Code is generated when it is first asked for."""
+    for step in (step for variant in chosen.variants for step in variant.steps) if chosen else ():
+        if isinstance(step, steps.Bind | steps.Pipeline) and not target.gpu:
+            raise ScheduleError(
+                f"{step} is for a GPU, and the target is {target.name}. To run such a schedule on "
+                "the CPU, use the target 'cuda-emulated'."
+            )
     target = replace(target, lane_bytes=schedule.lane_bytes(definition))
     return Kernel(definition, chosen or schedule.choose_schedule(definition, target), target)
 

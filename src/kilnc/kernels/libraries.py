@@ -132,6 +132,8 @@ def build_library(
     definitions, file = _definitions(operators), as_path(path)
     names = list(target) if isinstance(target, list | tuple) and target else [target]
     targets = dict.fromkeys(kernel_target(str(name), threads) for name in names)
+    if any(one.gpu for one in targets):
+        raise UnsupportedError("An operator library is for CPUs. For a GPU, use kilnc.build.")
     ranks = {level.name: rank for rank, level in enumerate(LEVELS)}
     sections: dict[bytes, int] = {}  # Variants that come to the same code share it.
     with compiling(), refusing_deep_expressions():

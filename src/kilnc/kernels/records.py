@@ -16,8 +16,9 @@ from dataclasses import astuple, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from kilnc.errors import KilnError, KilnWarning, RecordsError
+from kilnc.errors import DeviceError, KilnError, KilnWarning, RecordsError
 from kilnc.kernels.cache import cache_folder
+from kilnc.runtime.gpu import device_for
 from kilnc.schedule import Definition, Schedule, lane_bytes, lower
 from kilnc.target import Target, host_processor
 
@@ -77,8 +78,18 @@ def kernel_key(definition: Definition | str) -> str:
     return hashlib.sha256(str(definition).encode()).hexdigest()[:32]
 
 
+def processor_for(target: Target) -> str:
+    """What would run its code here, and so what its timings belong to."""
+    if not target.gpu or target.gpu.is_emulated:
+        return host_processor()
+    try:
+        return device_for(target).name
+    except DeviceError:
+        return "no GPU"
+
+
 def cpu_key(target: Target) -> str:
-    return f"{target.name} on {host_processor()}"
+    return f"{target.name} on {processor_for(target)}"
 
 
 class Records:

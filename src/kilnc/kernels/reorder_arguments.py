@@ -17,6 +17,8 @@ from kilnc.errors import ExpressionError, InputError, UnsupportedError
 from kilnc.kernels.reorder_kernels import Dims, Sizes, Strides
 from kilnc.layout import ELEMENTS, MOST_AXES, Element, Groups, Layout, Tag, resolve_tag
 from kilnc.runtime.arguments import untyped_view
+from kilnc.runtime.gpu import Device, DeviceArray, borrow
+from kilnc.runtime.gpu.arrays import AnyArray
 from kilnc.runtime.memory import aligned_bytes
 
 _MOST_ELEMENTS = 1 << 56  # So that offsets in bytes cannot overflow.
@@ -204,10 +206,11 @@ class Side:
                 )
             reach += step * (size - 1)
 
-    def buffer(self, given: Any, shape: Dims, size: int) -> Array:
+    def buffer(self, given: Any, shape: Dims, size: int, device: Device | None) -> AnyArray:
         """`given` as flat bytes. Under strides it may have the gap after its last row."""
         name, dtype = "src" if self.name == "src" else "out", self.element.dtype
-        array = untyped_view(given, name)
+        there = borrow(given, device, name, is_written=name == "out") if device else None
+        array = there or untyped_view(given, name)
         is_typed = not self.is_packed and array.dtype == dtype.numpy
         if not (
             is_typed
@@ -220,6 +223,8 @@ class Side:
             raise InputError(
                 f"{name} has {array.nbytes} bytes, but {shape} as {self} needs {size}."
             )
+        if isinstance(array, DeviceArray):
+            return array[:]
         if name == "out" and (not array.flags.writeable or isinstance(given, np.generic)):
             raise InputError("out is read-only. Pass an array to write into.")
         if not array.flags.c_contiguous:

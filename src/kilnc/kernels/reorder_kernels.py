@@ -1,6 +1,6 @@
 """The kernels behind `Reorder`. Problems that come to the same form share one.
 
-A size of `None` is given at run time. A step takes the addresses that its maker names.
+A size of `None` is given at run time. A step takes the buffers that its maker names.
 """
 
 from __future__ import annotations
@@ -9,12 +9,15 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
+from typing import Any
 
 from kilnc import dims, dtypes, te
 from kilnc.dims import Dim, Shape
 from kilnc.kernels.compiler import compiling, make_kernel
 from kilnc.layout import Conversion, Layout, Tag, compensation, pack_halves, reorder, unpack_halves
 from kilnc.layout.elements import Element
+from kilnc.runtime.arguments import address_of
+from kilnc.runtime.gpu.kernels import DeviceLauncher
 from kilnc.runtime.launcher import Launcher
 from kilnc.schedule import define
 from kilnc.target import Target
@@ -30,15 +33,25 @@ class _Code:
     """A kernel whose open sizes are `n0`, `n1` and so on, after the axes of one shape."""
 
     def __init__(
-        self, tensors: Sequence[te.Tensor], layouts: Mapping[te.Tensor, Layout], target: Target
+        self,
+        tensors: Sequence[te.Tensor],
+        layouts: Mapping[te.Tensor, Layout],
+        target: Target,
+        has_gaps: bool = False,
     ) -> None:
         self.kernel = make_kernel(define(tensors, layouts), target)
+        self.has_gaps = has_gaps
         self.pack = struct.Struct(f"{len(tensors)}P{len(self.kernel.definition.sizes)}q").pack
 
     @cached_property
     def launcher(self) -> Launcher:
         with compiling():
             return self.kernel.link()
+
+    @cached_property
+    def on_device(self) -> DeviceLauncher:
+        with compiling():
+            return self.kernel.link_to_device()
 
 
 @dataclass(frozen=True)
@@ -49,9 +62,12 @@ class Step:
     own_shape: Callable[[Dims], Sizes]
     _last: dict[tuple[Dims, int], tuple[list[int], int]] = field(default_factory=dict)
 
-    def __call__(self, addresses: Sequence[int], shape: Dims, threads: int) -> None:
+    def __call__(self, buffers: Sequence[Any], shape: Dims, threads: int) -> None:
         sizes, scratch = self._last.get((shape, threads)) or self._bind(shape, threads)
-        self.code.launcher.launch(self.code.pack(*addresses, *sizes), scratch, threads)
+        if (code := self.code).kernel.target.gpu:
+            code.on_device.run(buffers, sizes, code.has_gaps)
+        else:
+            code.launcher.launch(code.pack(*map(address_of, buffers), *sizes), scratch, threads)
 
     def _bind(self, shape: Dims, threads: int) -> tuple[list[int], int]:
         """Its sizes, and the bytes of its scratch memory."""
@@ -138,7 +154,7 @@ def _mover(move: Move, target: Target) -> _Code:
     layouts[source] = (
         Layout.strided(shape, source_strides) if source_strides else Layout.dense(shape, source_tag)
     )
-    return _Code([source, *parameters.values(), *written], layouts, target)
+    return _Code([source, *parameters.values(), *written], layouts, target, bool(strides))
 
 
 def table_step(shape: Sizes, tag: Tag, kept: Sequence[int], factor: int, target: Target) -> Step:

@@ -7,8 +7,6 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from kilnc.dtypes import Array
 from kilnc.errors import InputError, UnsupportedError
 from kilnc.kernels import reorder_arguments as arguments
@@ -17,7 +15,8 @@ from kilnc.kernels.compiler import compiling, generate_code
 from kilnc.kernels.reorder_arguments import Side
 from kilnc.kernels.reorder_kernels import Dims, Move, Step, halves_step, move_step, table_step
 from kilnc.layout import FACTORS, Conversion, Groups, parse_oflag
-from kilnc.runtime.arguments import address_of
+from kilnc.runtime.gpu import device_for
+from kilnc.runtime.gpu.arrays import AnyArray, clear, may_overlap
 from kilnc.runtime.pool import thread_count
 
 _MOST_PLANS = 256
@@ -54,6 +53,7 @@ class Reorder:
         src_strides, dst_strides: In elements, in place of that side's tag.
         src_zero_point_mask, dst_zero_point_mask: As for scales.
         src_scale_groups, src_zero_point_groups: Tiles of the last two axes that share a value.
+        target: As for `build`. With `"cuda"`, `src` and `out` may each be in either memory.
     """
 
     def __init__(
@@ -156,30 +156,35 @@ class Reorder:
             dst_zero_point=dst_zero_point,
         )
         steps = self._steps(tuple(parameters))
-        inputs = {"src": self._source.buffer(src, shape, plan.src_bytes), **parameters}
+        device = device_for(self._target) if self._target.gpu else None
+        inputs = {"src": self._source.buffer(src, shape, plan.src_bytes, device), **parameters}
         if out is None and self._sum:
             raise InputError("A reorder with a sum needs out, which holds what is added.")
+        result: AnyArray
         if out is None:
             result = arguments.new_buffer(plan.offsets[-1], bool(self._destination.strides))
         else:
-            result = self._destination.buffer(out, shape, plan.offsets[-1])
+            result = self._destination.buffer(out, shape, plan.offsets[-1], device)
             for name, other in inputs.items():
-                if np.may_share_memory(result, other):
+                if may_overlap(result, other):
                     raise InputError(f"out shares memory with {name}. Give it an array of its own.")
         if result.size:
-            self._move(steps, list(inputs.values()), result, shape, count)
-            for table, offset in zip(steps.tables, plan.offsets, strict=False):
-                table([start := address_of(result), start + offset], shape, count)
+            data = result[: plan.data_bytes] if steps.tables else result
+            self._move(steps, list(inputs.values()), data, shape, count)
+            for table, offset, end in zip(
+                steps.tables, plan.offsets, plan.offsets[1:], strict=False
+            ):
+                table([data, result[offset:end]], shape, count)
             if plan.data_bytes < plan.offsets[0]:
-                result[plan.data_bytes : plan.offsets[0]] = 0
+                clear(result[plan.data_bytes : plan.offsets[0]], device)
         return result if out is None else out
 
     def _move(
-        self, steps: _Steps, inputs: list[Array], result: Array, shape: Dims, threads: int
+        self, steps: _Steps, inputs: list[AnyArray], result: AnyArray, shape: Dims, threads: int
     ) -> None:
-        def unpacked(packed: Array) -> Array:
+        def unpacked(packed: AnyArray) -> Array:
             codes = arguments.new_buffer(2 * packed.size)
-            steps.halves["unpack"]([address_of(packed), address_of(codes)], packed.shape, threads)
+            steps.halves["unpack"]([packed, codes], packed.shape, threads)
             return codes
 
         written, destination = result, self._destination
@@ -187,13 +192,13 @@ class Reorder:
             inputs[0] = unpacked(inputs[0])
         if destination.is_packed:
             is_kept = self._sum or destination.strides
-            written = unpacked(result) if is_kept else arguments.new_buffer(2 * result.size)
+            codes = unpacked(result) if is_kept else arguments.new_buffer(2 * result.size)
             if not destination.strides:
-                written[destination.elements(shape) :] = 0
-        addresses = [*map(address_of, inputs), *[address_of(written)] * (2 if self._sum else 1)]
-        steps.move(addresses, shape, threads)
+                codes[destination.elements(shape) :] = 0
+            written = codes if destination.strides else codes[: destination.elements(shape)]
+        steps.move([*inputs, *[written] * (2 if self._sum else 1)], shape, threads)
         if destination.is_packed:
-            steps.halves["pack"]([addresses[-1], address_of(result)], result.shape, threads)
+            steps.halves["pack"]([codes, result], result.shape, threads)
 
     def _steps(self, names: tuple[str, ...]) -> _Steps:
         """`names` are the parameters that the call has: a zero point of 0 is none."""

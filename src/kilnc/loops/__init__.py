@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
+from kilnc.loops import gpu
 from kilnc.loops.ir import Block, Function
 from kilnc.loops.matrices import use_matrix_unit
 from kilnc.loops.printer import format_function
@@ -18,8 +19,19 @@ from kilnc.target import Target
 __all__ = ["Function", "VerificationError", "format_function", "run_passes", "verify"]
 
 
+_Passes = dict[str, Callable[[Block], Block]]
+
+
 def run_passes(function: Function, target: Target) -> Function:
-    passes: dict[str, Callable[[Block], Block]] = {
+    verify(function, "lowering")
+    for name, run in (_for_a_gpu if target.gpu else _for_a_cpu)(target).items():
+        function = replace(function, body=run(function.body))
+        verify(function, name)
+    return function
+
+
+def _for_a_cpu(target: Target) -> _Passes:
+    return {
         # The matrix unit takes its sizes at run time, so its tiles need no versions.
         "use_matrix_unit": lambda body: use_matrix_unit(body, target),
         # Before the rest, which act on loops of constant extent.
@@ -29,8 +41,17 @@ def run_passes(function: Function, target: Target) -> Function:
         "shuffle_transposes": lambda body: shuffle_transposes(body, target.lanes),
         "unroll": lambda body: unroll(body, target.lanes),
     }
-    verify(function, "lowering")
-    for name, run in passes.items():
-        function = replace(function, body=run(function.body))
-        verify(function, name)
-    return function
+
+
+def _for_a_gpu(target: Target) -> _Passes:
+    return {
+        # These two look for loops that the next two dissolve.
+        "use_tensor_cores": lambda body: gpu.use_tensor_cores(body, target),
+        "copy_asynchronously": gpu.copy_asynchronously,
+        "form_grids": gpu.form_grids,
+        "unroll": lambda body: unroll(body, target.lanes),
+        # Once unrolled, each of a thread's own elements lies a constant way from its first.
+        "keep_in_registers": gpu.keep_in_registers,
+        # Last, since what stays in registers needs none.
+        "place_barriers": gpu.place_barriers,
+    }

@@ -14,6 +14,7 @@ from kilnc.target import Dot
 
 Statement: TypeAlias = (
     "For | Parallel | If | Allocate | Store | Prefetch | Transpose | MatrixSum | MatrixProduct"
+    " | Barrier | Fetch | Copy | Join | WarpProduct"
 )
 Block: TypeAlias = "tuple[Statement, ...]"
 
@@ -23,6 +24,7 @@ MOST_INTERLEAVED = 4  # The longest stride that shuffles serve, rather than gath
 class Scope(StrEnum):
     ARGUMENT = "argument"
     SHARED = "shared"  # Scratch memory that all threads see.
+    BLOCK = "block"  # A GPU's shared memory, which the threads of one block see.
     THREAD = "thread"  # Scratch memory of one thread.
     STACK = "stack"
     REGISTER = "register"  # Once loops are unrolled, every offset into it is a constant.
@@ -30,14 +32,15 @@ class Scope(StrEnum):
 
 class Kind(StrEnum):
     SERIAL = "serial"
-    PARALLEL = "parallel"
+    PARALLEL = "parallel"  # On a GPU, each iteration is a block.
+    THREAD = "thread"  # Each iteration is a thread of a GPU's block.
     UNROLLED = "unrolled"
     VECTOR = "vector"
     TENSOR = "tensor"  # One dot instruction, with the loops in it. Failing that, it is serial.
 
     def __init__(self, name: str) -> None:
         # Whether code is generated for each iteration, so that their number must be bounded.
-        self.is_static = name not in ("serial", "parallel")
+        self.is_static = name not in ("serial", "parallel", "thread")
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,6 +164,56 @@ class MatrixProduct:
 
 
 @dataclass(frozen=True)
+class Barrier:
+    """A block's threads wait for one another, and for all but their `pending` last fetches."""
+
+    pending: int | None = None
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Stores that need not be complete until a barrier waits for them."""
+
+    body: Block
+
+
+@dataclass(frozen=True)
+class Copy:
+    """In a fetch: `count` elements go straight to shared memory. Zeros, unless `when`."""
+
+    destination: te.Load
+    source: te.Load
+    count: int
+    when: Condition
+
+
+@dataclass(frozen=True)
+class Join:
+    """Each of a warp's threads gets the combination of what they all have in a register."""
+
+    buffer: Buffer
+    combiner: te.Combiner
+
+
+@dataclass(frozen=True)
+class Tile:
+    """An operand of the tensor cores. Its lines are the left's rows, or the right's columns."""
+
+    first: te.Load
+    line_stride: Dim
+    term_stride: Dim
+
+
+@dataclass(frozen=True)
+class WarpProduct:
+    """A warp adds a product to 16 x 8 sums. Each thread has two neighbours in each half of them."""
+
+    dot: Dot
+    sums: tuple[te.Load, ...]
+    tiles: tuple[Tile, ...]
+
+
+@dataclass(frozen=True)
 class Function:
     arguments: tuple[Buffer, ...]
     sizes: tuple[Symbol, ...]
@@ -187,7 +240,7 @@ def map_bodies(statement: Statement, function: Callable[[Block], Block]) -> Stat
     match statement:
         case If(condition, body, otherwise):
             return If(condition, function(body), function(otherwise))
-        case For() | Parallel() | Allocate() | MatrixSum():
+        case For() | Parallel() | Allocate() | MatrixSum() | Fetch():
             return replace(statement, body=function(statement.body))
     return statement
 
@@ -199,11 +252,32 @@ def walk(block: Block) -> Iterator[Statement]:
         yield from walk(getattr(statement, "otherwise", ()))
 
 
+def place_of(load: te.Load) -> tuple[Buffer, Dim]:
+    assert isinstance(load.source, Buffer)
+    return load.source, load.indices[0]
+
+
+def accesses(statement: Statement) -> tuple[tuple[te.Load, ...], tuple[te.Load, ...]]:
+    """What a statement for a GPU itself reads, and what it writes."""
+    match statement:
+        case Store(buffer, offset, value, combine):
+            written = (buffer[offset],)
+            return value.loads + written[0].loads[:-1] + written * bool(combine), written
+        case Copy(destination, source):
+            return (source,), (destination,)
+        case WarpProduct(_, sums, tiles):
+            return (*sums, *(tile.first for tile in tiles)), sums
+    return (), ()
+
+
 def substitute(block: Block, mapping: Mapping[Atom, Dim]) -> Block:
     """Replace atoms throughout, dropping the loops and branches that this empties."""
 
     def index(dim: Dim) -> Dim:
         return dims.substitute(dim, mapping)
+
+    def moved(load: te.Load) -> te.Load:
+        return te.Load(load.source, tuple(map(index, load.indices)), load.dtype)
 
     def each(statement: Statement) -> Block:
         match statement:
@@ -222,6 +296,11 @@ def substitute(block: Block, mapping: Mapping[Atom, Dim]) -> Block:
                 return (MatrixSum(dot, result.map(index), *shape, substitute(body, mapping)),)
             case MatrixProduct(left, right, depth):
                 return (MatrixProduct(left.map(index), right.map(index), index(depth)),)
+            case Copy(destination, source, count, when):
+                return (Copy(moved(destination), moved(source), count, when.map(index)),)
+            case WarpProduct(dot, sums, tiles):
+                tiles = tuple(replace(tile, first=moved(tile.first)) for tile in tiles)
+                return (WarpProduct(dot, tuple(map(moved, sums)), tiles),)
         return (map_bodies(statement, lambda body: substitute(body, mapping)),)
 
     return concatenate(map(each, block))

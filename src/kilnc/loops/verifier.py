@@ -23,6 +23,7 @@ class _Context:
     buffers: frozenset[te.Source]
     in_loop: bool = False
     in_vector: bool = False
+    in_thread: bool = False
 
     def check(self, holds: bool, problem: str, statement: Statement) -> None:
         if not holds:
@@ -61,7 +62,8 @@ def _verify(block: Block, context: _Context) -> None:
                 bounded = isinstance(variable.extent, int) or not kind.is_static
                 context.check(bounded, "a static loop has no fixed bound", statement)
                 inner = replace(context, bound=context.bound | {variable}, in_loop=True)
-                _verify(body, replace(inner, in_vector=kind is Kind.VECTOR))
+                in_thread = context.in_thread or kind is Kind.THREAD
+                _verify(body, replace(inner, in_vector=kind is Kind.VECTOR, in_thread=in_thread))
             case ir.Parallel(variables, body):
                 context.check(not context.in_loop, "a parallel loop is nested", statement)
                 _verify(body, replace(context, bound=context.bound | {*variables}, in_loop=True))
@@ -93,3 +95,13 @@ def _verify(block: Block, context: _Context) -> None:
                 context.check_rows(left, statement)
                 context.check_rows(right, statement)
                 context.check_atoms(dims.atoms(depth), statement)
+            case ir.Barrier():
+                context.check(not context.in_thread, "only some threads may wait", statement)
+            case ir.Fetch(body):
+                _verify(body, context)
+            case ir.Join(buffer):
+                context.check_buffers([buffer], statement)
+            case ir.Copy() | ir.WarpProduct():
+                for load in sum(ir.accesses(statement), ()):
+                    context.check_atoms(load.atoms, statement)
+                    context.check_buffers([load.source], statement)

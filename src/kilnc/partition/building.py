@@ -68,6 +68,7 @@ class Builder:
             inputs=self._described(piece.inputs),
             outputs=self._described(piece.outputs),
             precision=self.settings.precision,
+            target=self.settings.target,
         )
         return Part.load(entry, [memoryview(x) for x in piece.parts()], self.settings.threads)
 
@@ -91,7 +92,7 @@ class Builder:
         if (native := parts[0].native) and self._is_whole(plan[0]):
             whole = native.artifact.manifest.copy()
             whole["regions"] = [parts[0].entry]
-            return NativeModel(replace(native.artifact, manifest=whole), self.settings.threads)
+            return NativeModel.of(replace(native.artifact, manifest=whole), self.settings.threads)
         fed = [info.name for info in survey.inputs]
         manifest = Manifest(
             producer=f"kilnc {__version__}",

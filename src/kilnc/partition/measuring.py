@@ -1,4 +1,7 @@
-"""The default estimator: run a region on what the whole model would feed it; check it; time it."""
+"""The default estimator: run a region on what the whole model would feed it; check it; time it.
+
+Regions hand over their results in the CPU's memory, so the time of one on a GPU has its transfers.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ import onnx
 from kilnc.errors import KilnError, UnsupportedError
 from kilnc.kernels import Progress
 from kilnc.kernels import cache as disk
+from kilnc.kernels.records import processor_for
 from kilnc.partition import trials
 from kilnc.partition.costs import Cost, Invalid
 from kilnc.partition.covers import Covers, Plan, outline
@@ -22,7 +26,7 @@ from kilnc.partition.survey import is_random
 from kilnc.report.racing import TOLERANCES, race
 from kilnc.runtime import Model
 from kilnc.runtime.backends import Settings
-from kilnc.target import host_processor
+from kilnc.target import TF32, find_targets, host_processor
 from kilnc.workers import Failure, Worker
 
 _PATIENCE_SECONDS = 300
@@ -44,6 +48,7 @@ class Measurer:
         self._reference, self._flow, self._settings = reference, reference.flow, settings
         self._feeds, self._values, self._progress = feeds, dict(feeds), progress
         self._versions = {offer.name: offer.backend.version for offer in reference.offers}
+        self._target = find_targets(settings.target)[0]
         self._worker, self._seen = Worker({}), dict[str, Cost]()
         self.expected: set[str] = set(self._flow.outputs)  # Values that one trace had better give.
 
@@ -53,7 +58,7 @@ class Measurer:
     def _key(self, *parts: object) -> str:
         shapes = [np.shape(x) if isinstance(x, np.ndarray) else None for x in self._feeds.values()]
         settings = self._settings, sorted(self._settings.winners.items())
-        return disk.key_of(host_processor(), settings, shapes, *parts)
+        return disk.key_of(host_processor(), processor_for(self._target), settings, shapes, *parts)
 
     def estimate(self, nodes: int, backend: str) -> Cost:
         piece = self._flow.piece(nodes)
@@ -86,7 +91,10 @@ class Measurer:
     def _difference(self, piece: Piece, results: Sequence[Any], names: list[str]) -> str:
         if any(is_random(site.node) for site in piece.sites):
             return ""
-        tolerance = TOLERANCES[self._settings.precision]
+        precision = self._settings.precision
+        tolerance = TOLERANCES[
+            "tf32" if precision == "f32" and self._target.has_tf32 else precision
+        ]
         if any(x.tensor_type.elem_type in _HALVES for site in piece.sites for x in site.outputs):
             tolerance = max(tolerance, _HALF_TOLERANCE)
         # One rounding that turns changes all that are made after it.
@@ -106,7 +114,8 @@ class Measurer:
             except UnsupportedError as error:
                 raise NoReference(str(error)) from None
             self._progress("Tracing", 0, 1)
-            values, exact = dict(self._feeds), replace(self._settings, precision="f32")
+            values, target = dict(self._feeds), self._settings.target.removesuffix(TF32)
+            exact = replace(self._settings, precision="f32", target=target)
             for region in plan:
                 piece = self._flow.piece(region.nodes, self.expected)
                 feeds = {name: values[name] for name in piece.inputs}

@@ -28,4 +28,4 @@ def compile_region(model: onnx.ModelProto, settings: Settings) -> NativeModel:
     """What other regions feed it is data, however few numbers, and is not specialised on."""
     winners = Winners(settings.winners)
     job = Job.of(model, {}, settings.target, settings.precision, settings.threads, winners)
-    return NativeModel(job.run(may_specialise=False).artifact, settings.threads)
+    return NativeModel.of(job.run(may_specialise=False).artifact, settings.threads)

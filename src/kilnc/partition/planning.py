@@ -25,6 +25,7 @@ from kilnc.partition.survey import Survey
 from kilnc.report.feeds import made_up_arrays
 from kilnc.runtime import Model, NativeModel
 from kilnc.runtime.backends import NATIVE, TRUSTED, Backend, Settings, find_backend
+from kilnc.runtime.gpu import device_for
 from kilnc.runtime.model import Feeds
 from kilnc.runtime.partitioned import Interface
 
@@ -46,6 +47,8 @@ class Request:
 
 
 def partition(job: Job, request: Request, overridden: frozenset[str], progress: Progress) -> Model:
+    if request.measures and job.target.gpu:
+        device_for(job.target)  # Without one, the CPU's backends would win by default.
     allowed = {backend.name: backend for backend in request.backends}
     # kilnc's own answers are the reference, also where it is not allowed to run.
     judges = {NATIVE: find_backend(NATIVE), **allowed} if request.measures else allowed
@@ -56,7 +59,7 @@ def partition(job: Job, request: Request, overridden: frozenset[str], progress: 
     settings = Settings(job.target.threads, precision, targets, job.winners.by_key)
 
     def compile_whole() -> NativeModel:
-        return NativeModel(job.run({}, overridden, progress, False).artifact, settings.threads)
+        return NativeModel.of(job.run({}, overridden, progress, False).artifact, settings.threads)
 
     def builder(covers: Covers) -> Builder:
         return Builder(covers, settings, compile_whole)

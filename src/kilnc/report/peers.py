@@ -11,6 +11,7 @@ from kilnc import dtypes
 from kilnc.dtypes import Array, DType
 from kilnc.errors import KilnError
 from kilnc.runtime import Model, NativeModel
+from kilnc.runtime.backends import Settings, find_backend
 
 Runner = Callable[[], list[Array]]
 
@@ -22,31 +23,40 @@ def _require(module: str) -> Any:
         raise KilnError(f"{module} is not installed. Run: pip install {module}") from None
 
 
-def _onnxruntime(path: Path, feeds: Mapping[str, Array], threads: int, precision: str) -> Runner:
+def _onnxruntime(path: Path, feeds: Mapping[str, Array], settings: Settings) -> Runner:
     """Always in f32: it has no bfloat16 kernels for x86."""
     onnxruntime = _require("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    options.intra_op_num_threads = threads
+    options.intra_op_num_threads = settings.threads
     options.log_severity_level = 4
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
     return lambda: list(session.run(None, feeds))
 
 
-def _openvino(path: Path, feeds: Mapping[str, Array], threads: int, precision: str) -> Runner:
+def _openvino(path: Path, feeds: Mapping[str, Array], settings: Settings) -> Runner:
     core = _require("openvino").Core()
     model = core.read_model(path)
     model.reshape({name: list(array.shape) for name, array in feeds.items()})
-    settings = {
-        "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": precision,  # Its default is bf16 on CPUs that have it.
+    options = {
+        "INFERENCE_NUM_THREADS": settings.threads,
+        # Its default is bf16 on CPUs that have it.
+        "INFERENCE_PRECISION_HINT": "bf16" if settings.precision == "bf16" else "f32",
         "PERFORMANCE_HINT": "LATENCY",
     }
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    request = core.compile_model(model, "CPU", options).create_infer_request()
     return lambda: list(request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple())
 
 
-PEERS = {"onnxruntime": _onnxruntime, "openvino": _openvino}
+def _torch(path: Path, feeds: Mapping[str, Array], settings: Settings) -> Runner:
+    """Its eager kernels, node by node, on the GPU if that is where the model runs."""
+    import onnx
+
+    run = find_backend("torch").load(onnx.load(path), settings)
+    return lambda: list(run(feeds))
+
+
+PEERS = {"onnxruntime": _onnxruntime, "openvino": _openvino, "torch": _torch}
 
 
 def precision_of(model: Model) -> str:
@@ -73,11 +83,16 @@ def check_peer(name: str) -> None:
 
 
 def start_peer(
-    name: str, path: Path, feeds: Mapping[str, Array], threads: int, precision: str = "f32"
+    name: str,
+    path: Path,
+    feeds: Mapping[str, Array],
+    threads: int,
+    precision: str = "f32",
+    target: str = "host",
 ) -> Runner:
     check_peer(name)
     try:
-        runner = PEERS[name](path, feeds, threads, precision)
+        runner = PEERS[name](path, feeds, Settings(threads, precision, target))
         runner()
     except Exception as error:  # Each runtime has exception classes of its own.
         raise KilnError(

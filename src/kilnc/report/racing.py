@@ -14,7 +14,7 @@ from kilnc.dtypes import Array
 ROUNDS = 7
 # A larger relative error is a wrong answer. In int8 a last bit can turn a rounding, and each layer
 # after it then rounds otherwise too, so two right runtimes differ by as much as int8 costs.
-TOLERANCES = {"f32": 1e-4, "bf16": 5e-2, "int8": 0.15}
+TOLERANCES = {"f32": 1e-4, "tf32": 1e-2, "bf16": 5e-2, "int8": 0.15}
 _ROUND_SECONDS = 0.2
 _LEAST_CALLS = 3
 _PAUSE_SECONDS = 0.1  # For the last contestant's threads to stop spinning.

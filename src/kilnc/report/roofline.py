@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kilnc import dtypes, te
+from kilnc import dims, dtypes, te
 from kilnc.dims import Dim
 from kilnc.dtypes import DType
 from kilnc.kernels import build
+from kilnc.kernels.building import DeviceKernel
 from kilnc.report.racing import time_calls
 from kilnc.schedule import Schedule, steps
 from kilnc.target import Target
@@ -29,6 +30,8 @@ class Roofline:
 
 def measure_roofline(target: Target, working_set: int, dtype: DType = dtypes.float32) -> Roofline:
     """Bandwidth is that of whichever level of memory holds `working_set` bytes."""
+    if target.gpu:
+        return _on_gpu(target, working_set, dtype)
     return Roofline(peak_operations(target, dtype), _bandwidth(target, working_set))
 
 
@@ -72,3 +75,21 @@ def _bandwidth(target: Target, working_set: int) -> float:
     kernel = build([x, total], None, target.name, target.threads)
     data, out = np.ones((_TASKS, _STREAMS, length), np.float32), np.empty(_TASKS, np.float32)
     return data.nbytes / time_calls(lambda: kernel(data, out))
+
+
+def _on_gpu(target: Target, working_set: int, dtype: DType) -> Roofline:
+    """What its own large product and its own copy reach."""
+    side = 64 if target.gpu and target.gpu.is_emulated else 4096
+    a, b = (te.placeholder((side, side), dtype, name) for name in "ab")
+    k, wide = te.summed_index((0, side)), dtypes.float32 if dtype.is_float else dtypes.int32
+    c = te.tabulate(a.shape, lambda i, j: te.sum(a[i, k].astype(wide) * b[k, j].astype(wide), k))
+    x = te.placeholder((max(working_set // 8, side * side // 4) // 4 * 4,))
+
+    def seconds(*tensors: te.Tensor) -> float:
+        kernel = build(tensors, None, target.name)
+        assert isinstance(kernel, DeviceKernel)
+        shapes = ([dims.typical(size) for size in one.shape] for one in tensors)
+        return kernel.seconds(*map(np.ones, shapes, (one.dtype.numpy for one in tensors)))
+
+    copying = seconds(x, te.tabulate(x.shape, x.__getitem__, "y"))
+    return Roofline(2 * side**3 / seconds(a, b, c), 8 * dims.typical(x.shape[0]) / copying)

@@ -44,3 +44,17 @@ class Runtime(IntEnum):
     NOW = 4  # int64 (): nanoseconds
     FORGET_THREADS = 5  # void (): for a forked child, which has none of them
     REST = 6  # void (): workers stop spinning, and sleep. Since revision 2.
+
+
+# An emulated launch is  int64 (word *arguments, int64 blocks, int64 shared bytes, byte *memory).
+# That memory has so many bytes for the block, and then so many for each thread.
+EMULATED_SHARED_BYTES = 256 << 10
+EMULATED_THREAD_BYTES = (64 << 10) + 192  # The threads' stacks fall into different cache sets.
+
+
+class Emulated(IntEnum):
+    """How an emulated launch ends."""
+
+    DONE = 0
+    DIVERGED = 1
+    MISALIGNED = 2

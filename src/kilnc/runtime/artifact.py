@@ -37,7 +37,7 @@ class Format(Generic[Contents]):
 
 
 MODEL: Format[Manifest] = Format(
-    b"\x89KILN\r\n\x1a", 2, "a .kiln file", "load", " For an ONNX model, use kilnc.compile."
+    b"\x89KILN\r\n\x1a", 3, "a .kiln file", "load", " For an ONNX model, use kilnc.compile."
 )
 LIBRARY: Format[LibraryManifest] = Format(
     b"\x89KOPS\r\n\x1a", 1, "an operator library", "load_library"
@@ -58,7 +58,7 @@ def as_path(path: str | os.PathLike[str]) -> Path:
 
 
 def platform_entry(built_for: target.Target, runtime: int) -> PlatformEntry:
-    return PlatformEntry(
+    entry = PlatformEntry(
         target=built_for.name,
         architecture=built_for.architecture,
         system=sys.platform,
@@ -66,6 +66,9 @@ def platform_entry(built_for: target.Target, runtime: int) -> PlatformEntry:
         abi=abi.VERSION,
         runtime=runtime,
     )
+    if gpu := built_for.gpu:
+        entry["gpu"] = {"capability": gpu.capability, "is_emulated": gpu.is_emulated}
+    return entry
 
 
 def obstacle_to(code: PlatformEntry) -> str | None:
@@ -73,6 +76,8 @@ def obstacle_to(code: PlatformEntry) -> str | None:
     built, here = (code["architecture"], code["system"]), (target.host_architecture(), sys.platform)
     if code["abi"] != abi.VERSION:
         return f"needs version {code['abi']} of the runtime. Upgrade kilnc."
+    if code["architecture"] == target.NVPTX:  # Whether there is a GPU shows when it is opened.
+        return None
     if built != here:
         return f"was compiled for {' '.join(built)}, and this is {' '.join(here)}. Compile it here."
     if missing := target.missing_features(tuple(code["features"])):

@@ -1,4 +1,4 @@
-"""Other libraries' arrays as NumPy views, through DLPack.
+"""Other libraries' arrays, through DLPack.
 
 `np.from_dlpack` knows no bfloat16, and makes the arrays of older exporters read-only.
 """
@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import struct
 from dataclasses import dataclass
 from typing import Any
@@ -31,22 +32,46 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-@dataclass
-class _Loan:
-    """The base of a view. A capsule that nobody has consumed frees its tensor when it goes."""
+@dataclass(frozen=True)
+class Loan:
+    """A capsule that nobody has consumed frees its tensor when it goes."""
 
     capsule: object
-    __array_interface__: dict[str, Any]
+    address: int
+    device: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None  # In elements.
+    dtype: np.dtype[Any]
+    is_read_only: bool
+
+    @property
+    def is_contiguous(self) -> bool:
+        steps = enumerate(self.strides or ())
+        return 0 in self.shape or all(
+            self.shape[axis] == 1 or step == math.prod(self.shape[axis + 1 :])
+            for axis, step in steps
+        )
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        size = self.dtype.itemsize
+        return {
+            "version": 3,
+            "data": (self.address, self.is_read_only),
+            "typestr": f"u{size}",
+            "shape": self.shape,
+            "strides": tuple(size * step for step in self.strides) if self.strides else None,
+        }
 
 
-def view_of(exporter: Any) -> Array:
-    """Raises `BufferError`, or whatever the exporter does, if there can be none."""
+def lend(exporter: Any, **options: Any) -> Loan:
+    """Raises `BufferError`, or whatever the exporter does, if it will not."""
     if getattr(exporter, "is_neg", bool)():  # PyTorch exports such a view without its sign.
         raise BufferError("it is lazily negated. Call resolve_neg() on it")
     try:
-        capsule = exporter.__dlpack__(max_version=(1, 0))
+        capsule = exporter.__dlpack__(max_version=(1, 0), **options)
     except TypeError:
-        capsule = exporter.__dlpack__()
+        capsule = exporter.__dlpack__(**options)
     name, flags = _name_of(capsule), 0
     address = _pointer_in(capsule, name)
     if name == b"dltensor_versioned":
@@ -57,21 +82,19 @@ def view_of(exporter: Any) -> Array:
     elif name != b"dltensor":
         raise BufferError("its capsule holds no tensor")
     data, device, _, rank, kind, bits, lanes, shape, strides, offset = _read(_TENSOR, address)
-    if device not in _IN_HOST_MEMORY:
-        raise BufferError("it is not in the CPU's memory")
     dtype, axes = _element_type(kind, bits, lanes), struct.Struct(f"{rank}q")
-    if 0 in (sizes := _read(axes, shape)):  # Such a tensor need have no address.
-        return np.empty(sizes, dtype)
-    interface = {
-        "version": 3,
-        "data": (data + offset, bool(flags & (_READ_ONLY | _COPIED))),
-        "typestr": f"u{dtype.itemsize}",
-        "shape": sizes,
-        "strides": tuple(dtype.itemsize * step for step in _read(axes, strides))
-        if strides
-        else None,
-    }
-    return np.asarray(_Loan(capsule, interface)).view(dtype)
+    layout = _read(axes, shape), _read(axes, strides) if strides else None
+    return Loan(
+        capsule, data + offset, device, *layout, dtype, bool(flags & (_READ_ONLY | _COPIED))
+    )
+
+
+def view_of(exporter: Any) -> Array:
+    if (loan := lend(exporter)).device not in _IN_HOST_MEMORY:
+        raise BufferError("it is not in the CPU's memory")
+    if 0 in loan.shape:  # Such a tensor need have no address.
+        return np.empty(loan.shape, loan.dtype)
+    return np.asarray(loan).view(loan.dtype)
 
 
 def _read(layout: struct.Struct, address: int) -> tuple[int, ...]:

@@ -88,17 +88,20 @@ class NativeKernel:
             self._launcher.launch(words, plan.scratch_bytes)
         return self._is_direct
 
-    def _run_with_care(self, given: Sequence[Any], sizes: Mapping[str, int]) -> None:
+    def _views(self, given: Sequence[Any]) -> dict[int, Any]:
         if len(given) != len(self.arguments):
             raise InputError(
                 f"The kernel takes {len(self.arguments)} arrays, outputs included, but was given "
                 f"{len(given)}. They are: {quoted(spec.name for spec in self.arguments)}."
             )
-        views = {
+        return {
             at: self._view(at, array)
             for at, array in enumerate(given)
             if array is not None or self._requests[at] != "null"
         }
+
+    def _run_with_care(self, given: Sequence[Any], sizes: Mapping[str, int]) -> None:
+        views = self._views(given)
         plan = self._plan([views.get(at) for at in range(len(given))], sizes)
         in_place = self._check_overlaps(views)
         if not self._outputs:

@@ -27,8 +27,10 @@ def _jit() -> Any:
 class Library:
     """Objects linked with one another and the C library. The code lives as long as this does."""
 
-    def __init__(self, objects: Iterable[bytes], symbol: str) -> None:
-        builder = llvm.JITLibraryBuilder().add_current_process().export_symbol(symbol)
+    def __init__(self, objects: Iterable[bytes], *symbols: str) -> None:
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for symbol in symbols:
+            builder.export_symbol(symbol)
         for code in objects:
             builder.add_object_img(code)
         self._jit = _jit()  # Must outlive the tracker, also while the interpreter shuts down.
@@ -36,4 +38,7 @@ class Library:
             self._tracker = builder.link(self._jit, f"kilnc{next(_numbers)}")
         except RuntimeError as error:
             raise ArtifactError(f"The compiled code cannot be linked here: {error}") from None
-        self.address: int = self._tracker[symbol]
+        self.address = self.address_of(symbols[0])
+
+    def address_of(self, symbol: str) -> int:
+        return int(self._tracker[symbol])

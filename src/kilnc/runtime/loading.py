@@ -15,6 +15,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     for native in model.natives:
         if native.obstacle:
             raise ArtifactError(f"{path} {native.obstacle}")
+        native.start()
     return model
 
 
@@ -22,7 +23,7 @@ def read_model(path: str | os.PathLike[str], threads: int | None = None) -> Mode
     """Also one for another CPU."""
     artifact = read_artifact(as_path(path), MODEL)
     if ["sections" in region for region in artifact.manifest["regions"]] == [False]:
-        return NativeModel(artifact, threads)
+        return NativeModel.of(artifact, threads)
     from kilnc.runtime.partitioned import PartitionedModel
 
     try:

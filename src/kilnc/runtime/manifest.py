@@ -20,10 +20,25 @@ class TensorEntry(TypedDict):
     shape: list[Any]
 
 
+class GridEntry(TypedDict):
+    """One launch of a kernel on a GPU. At sizes that do not need it, it has no blocks."""
+
+    name: str
+    blocks: Any
+    threads: int
+    shared_bytes: Any
+
+
+class GpuEntry(TypedDict):
+    capability: int
+    is_emulated: bool
+
+
 class KernelEntry(TypedDict):
     code: int  # A section.
     operators: list[str]
     key: NotRequired[str]  # In the tuning records.
+    grids: NotRequired[list[GridEntry]]
     schedule: list[dict[str, Any]]
 
 
@@ -65,10 +80,11 @@ class PlatformEntry(TypedDict):
     features: list[str]
     abi: int
     runtime: int  # The section of the thread pool.
+    gpu: NotRequired[GpuEntry]
 
 
 class VariantEntry(PlatformEntry):
-    """A region's code for one level of CPU."""
+    """A region's code for one level of CPU, or for a GPU."""
 
     precision: NotRequired[str]  # "f32" unless given.
     operands: NotRequired[str]  # The narrowest type that its products take.
@@ -91,6 +107,7 @@ class RegionEntry(TypedDict):
     inputs: NotRequired[list[TensorEntry]]
     outputs: NotRequired[list[TensorEntry]]
     precision: NotRequired[str]  # For another backend.
+    target: NotRequired[str]
     seconds: NotRequired[float | None]
     reason: NotRequired[str]
 

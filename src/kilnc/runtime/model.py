@@ -119,12 +119,27 @@ class NativeModel(Model):
         self.obstacle = obstacle_to(self.variant)  # Such a model can still be saved for elsewhere.
         self._output_shapes = [list(map(dims.decode, out["shape"])) for out in manifest["outputs"]]
         self._signatures: dict[tuple[tuple[int, ...], ...], _Signature] = {}
-        self._no_results = dict.fromkeys(spec.name for spec in self.outputs)
+        self._no_results: dict[str, Any] = dict.fromkeys(spec.name for spec in self.outputs)
         self._idle: list[Workspace] = []
         sources = {CALL_NUMBER: itertools.count().__next__, ENTROPY: _random_bits}
         self._drawn = [
             (at, sources[x]) for at, x in enumerate(self.variant["sizes"]) if x in sources
         ]
+        self._link()
+
+    @staticmethod
+    def of(artifact: Artifact[Manifest], threads: int | None = None) -> NativeModel:
+        if "gpu" not in artifact.manifest["regions"][0]["variants"][0]:
+            return NativeModel(artifact, threads)
+        from kilnc.runtime.gpu.model import DeviceModel
+
+        return DeviceModel(artifact, threads)
+
+    def start(self) -> None:
+        """Take now whatever the first call would."""
+
+    def _link(self) -> None:
+        artifact = self.artifact
         if not self.obstacle:
             code = [self.variant["driver"], *(kernel["code"] for kernel in self.variant["kernels"])]
             self._pool = start_pool(bytes(artifact.sections[self.variant["runtime"]]))
@@ -238,7 +253,8 @@ class NativeModel(Model):
                 tensors[number] = address_of(result)
             number += 1
         if failed := self._entry(workspace.address):
-            raise InputError(self._explain(failed - 1, workspace, shapes))
+            facts = self._sizes(workspace), workspace.take_fault()
+            raise InputError(self._explain(failed - 1, *facts, shapes))
         if None in signature.output_shapes:
             self._collect(results, workspace)
         return results
@@ -257,9 +273,13 @@ class NativeModel(Model):
                 ctypes.memmove(address_of(result), workspace.blocks[2 * block], length)
 
     def _explain(
-        self, number: int, workspace: Workspace, shapes: tuple[tuple[int, ...], ...]
+        self,
+        number: int,
+        sizes: dict[str, int],
+        fault: tuple[int, int] | None,
+        shapes: tuple[tuple[int, ...], ...],
     ) -> str:
-        step, sizes = self.variant["steps"][number], self._sizes(workspace)
+        step = self.variant["steps"][number]
 
         def evaluate(encoded: Any) -> int:
             return dims.evaluate(dims.decode(encoded), sizes)
@@ -270,7 +290,7 @@ class NativeModel(Model):
             )
             message = step["message"].format(*map(evaluate, step["values"]))
             return f"{message} The inputs' shapes are: {', '.join(given)}."
-        index, extent = workspace.take_fault() or (0, 0)
+        index, extent = fault or (0, 0)
         suspects = [lookup for lookup in step["lookups"] if evaluate(lookup["extent"]) == extent]
         nodes = " or ".join(dict.fromkeys(repr(lookup["node"]) for lookup in suspects))
         sources = dict.fromkeys(repr(name) for lookup in suspects for name in lookup["inputs"])

@@ -54,8 +54,11 @@ class Destinations:
 
     def _check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         for name, shape in shapes.items():
-            if self._views[name].shape != shape:
-                raise InputError(
-                    f"Output {name!r} has shape {shape} in this call, and its buffer has "
-                    f"{self._views[name].shape}."
-                )
+            check_shape(name, shape, self._views[name].shape)
+
+
+def check_shape(name: str, shape: tuple[int, ...], given: tuple[int, ...]) -> None:
+    if given != shape:
+        raise InputError(
+            f"Output {name!r} has shape {shape} in this call, and its buffer has {given}."
+        )

@@ -48,12 +48,13 @@ class Part:
                 folded_inputs=[],
                 regions=[entry],
             )
-            return Part.of_native(entry, NativeModel(Artifact(manifest, sections), threads))
+            return Part.of_native(entry, NativeModel.of(Artifact(manifest, sections), threads))
         from kilnc.runtime.backends.files import assemble
 
         backend = find_backend(entry["backend"])
+        settings = Settings(threads, entry["precision"], entry.get("target", "host"))
         try:
-            runner = backend.load(assemble(sections), Settings(threads, entry["precision"]))
+            runner = backend.load(assemble(sections), settings)
         except Exception as error:
             raise BackendError(f"{Region.of(entry)} cannot be loaded: {brief(error)}") from error
         return Part(entry, sections, runner, backend.rest)

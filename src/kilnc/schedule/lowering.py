@@ -4,7 +4,8 @@
 computed at a loop come first in its body, in buffers just large enough for what it reads.
 
 A reduction accumulates in registers: one for each iteration of the unrolled and vector loops that
-end its nest, kept across all the reduction loops directly around those.
+end its nest, kept across all the reduction loops directly around those. On a GPU, a tile of sums
+that a block's threads share out is added to in place, and a later pass moves it to their registers.
 """
 
 from __future__ import annotations
@@ -18,14 +19,16 @@ from kilnc.dims import Atom, Dim, Shape, Variable
 from kilnc.errors import ScheduleError
 from kilnc.layout import Layout
 from kilnc.loops import ir
+from kilnc.loops.gpu.copies import pipeline
 from kilnc.loops.ir import Block, Buffer, Kind, Scope
 from kilnc.loops.unrolling import register_width
 from kilnc.schedule.legality import check_nest, parallel_loops
 from kilnc.schedule.nest import Loop, Nest, Stage
 from kilnc.schedule.regions import Region, Span, Spans, needed_region, whole
-from kilnc.target import CACHE_LINE
+from kilnc.target import CACHE_LINE, WARP, WORD
 
 _LARGEST_ON_STACK = 4096  # Bytes.
+_WIDEST_ACCESS = 16  # Bytes, by a GPU's thread.
 _MOST_FETCHED = 1024  # Bytes ahead, in one iteration. The core can wait for only so many lines.
 _MOST_STATIC = 1024  # Iterations of an unrolled or vector loop.
 _MOST_COPIES = 2048  # Of one statement, in all. LLVM would take minutes over many more.
@@ -40,19 +43,21 @@ class _Home:
 
     buffer: Buffer
     layout: Layout
+    start: Dim = 0  # In a pipeline, the iterations take turns in several parts of the buffer.
 
 
 @dataclass(frozen=True)
 class _Counter:
     variable: Variable
     count: Dim
+    is_needed: bool  # A loop that runs once is not, unless its idle threads number the others.
 
     @property
     def index(self) -> Dim:
-        return 0 if self.count == 1 else self.variable.dim
+        return self.variable.dim if self.is_needed else 0
 
     def around(self, body: Block, kind: Kind) -> Block:
-        return body if self.count == 1 else ir.loop(self.variable, self.count, kind, body)
+        return ir.loop(self.variable, self.count, kind, body) if self.is_needed else body
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ class _Position:
 
         def load(source: te.Source, indices: Shape) -> te.Expr:
             home = self.homes[source.name]
-            return home.buffer[home.layout.offset(indices)]
+            return home.buffer[home.layout.offset(indices) + home.start]
 
         starts: dict[Atom, Dim] = {axis: span.start for axis, span in self.spans.items()}
         return te.replace_loads(te.substitute(value, starts), load)
@@ -99,30 +104,48 @@ class _Lowering:
     def run(self, position: _Position) -> Block:
         roots = [stage for stage in self.nest.stages if stage.site is None]
         regions = {stage: Region(whole(stage.axes), whole(stage.axes)) for stage in roots}
-        position, buffers = self.house(regions, position, Scope.SHARED)
+        position, buffers = self.house(regions, position, None)
         return _allocate(buffers, self.produce(regions, position))
 
     def house(
-        self, regions: Mapping[Stage, Region], position: _Position, scope: Scope
+        self, regions: Mapping[Stage, Region], position: _Position, site: Loop | None
     ) -> tuple[_Position, list[Buffer]]:
         """Give each intermediate a buffer."""
+        turns = site.depth if site else 1
+        turn = position.counters[site].index % turns if site else 0
         homes: dict[str, _Home] = {}
         for stage, region in regions.items():
             if self.nest.is_output(stage):
                 continue
             spans = [region.stored[axis] for axis in stage.axes]
             extents = [dims.maximum(dims.upper_bound(span.extent), 0) for span in spans]
-            tag = stage.storage_tag
+            tag, scope = stage.storage_tag, self.scope(stage)
             if stage.loops and stage.loops[-1].kind is Kind.VECTOR and not stage.loops[-1].factored:
                 extents[tag.order[-1]] = self.pitch(extents[tag.order[-1]])
+            if scope is Scope.BLOCK and sum(extent != 1 for extent in extents) > 1:
+                last = next(axis for axis in reversed(tag.order) if extents[axis] != 1)
+                extents[last] = self.staggered(stage, extents[last])
             layout = Layout(tag, tuple(extents), tuple(-span.start for span in spans))
             size = layout.bytes(stage.tensor.dtype)
             small = scope is Scope.THREAD and dims.limits(size)[1] <= _LARGEST_ON_STACK
             place = Scope.STACK if small and isinstance(size, int) else scope
-            buffer = Buffer(stage.name, (layout.elements,), stage.tensor.dtype, place)
-            homes[stage.name] = _Home(buffer, layout)
+            buffer = Buffer(stage.name, (layout.elements * turns,), stage.tensor.dtype, place)
+            homes[stage.name] = _Home(buffer, layout, layout.elements * turn)
         housed = replace(position, homes={**position.homes, **homes})
         return housed, [home.buffer for home in homes.values()]
+
+    def scope(self, stage: Stage) -> Scope:
+        if stage.site is None:
+            return Scope.SHARED
+        has_threads = any(one.thread_loops for one in self.nest.stages)
+        return Scope.BLOCK if has_threads and not self.nest.is_private(stage) else Scope.THREAD
+
+    def staggered(self, stage: Stage, extent: Dim) -> Dim:
+        """A pitch of an odd number of accesses starts neighbouring rows in different banks."""
+        loops = (loop for one in (stage, *self.nest.consumers(stage)) for loop in one.loops)
+        is_wide = any(loop.kind is Kind.VECTOR for loop in loops)
+        access = max((_WIDEST_ACCESS if is_wide else WORD) // stage.tensor.dtype.bytes, 1)
+        return dims.round_up(extent - access, 2 * access) + access
 
     def pitch(self, extent: Dim) -> Dim:
         """Rows start on a vector boundary."""
@@ -141,9 +164,10 @@ class _Lowering:
     def descend(self, stage: Stage, depth: int, position: _Position) -> Block:
         """The loops of `stage` from `depth` inward."""
         if stage.reduction and position.accumulators is None:
-            if depth == _register_depth(stage):
-                return self.reduce(stage, depth, position)
-            if stage.reduces(stage.loops[depth]) and not position.resumed:
+            if depth == _register_depth(stage) and not _adds_in_place(stage):
+                reduce = self.reduce_in_warp if stage.warp_loop else self.reduce
+                return reduce(stage, depth, position)
+            if not position.resumed and stage.reduces(stage.loops[depth]):
                 clear = self.clear(stage, depth, position)
                 return clear + self.descend(stage, depth, replace(position, resumed=True))
         if depth == len(stage.loops):
@@ -153,11 +177,16 @@ class _Lowering:
         known: dict[Stage, Spans] = {stage: inside.spans}
         guests = [guest for guest in self.nest.stages if guest.site is loop]
         regions = {guest: needed_region(self.nest, guest, known) for guest in guests}
-        inside, buffers = self.house(regions, inside, Scope.THREAD) if guests else (inside, [])
-        body = self.prefetches(stage, loop, inside) + self.produce(regions, inside)
-        body = _allocate(buffers, body + self.descend(stage, depth + 1, inside))
+        inside, buffers = self.house(regions, inside, loop) if guests else (inside, [])
+        first = self.prefetches(stage, loop, inside) + self.produce(regions, inside)
+        rest, own = self.descend(stage, depth + 1, inside), inside.counters[loop]
+        if loop.depth > 1:
+            return _allocate(buffers, pipeline(own.variable, own.count, loop.depth, first, rest))
+        body = _allocate(buffers, first + rest)
+        if loop is stage.warp_loop:  # The loop itself goes around the whole reduction.
+            return ir.branch(dims.at_least(own.count - 1, own.index), body)
         if loop.kind is not Kind.PARALLEL:
-            return inside.counters[loop].around(body, loop.kind)
+            return own.around(body, loop.kind)
         if depth > 0:  # The outermost parallel loop stands for them all.
             return body
         counters = self.enter_all(stage, parallel_loops(stage), position).counters.values()
@@ -168,19 +197,13 @@ class _Lowering:
         """The position inside `loop`."""
         span = position.spans[loop.axis]
         if loop not in self.variables:
-            exact = not (loop.kind.is_static or dims.varies(span.extent))
-            longest = span.extent if exact else dims.upper_bound(span.extent)
-            bound = dims.ceil_div(longest, loop.step)
-            if loop.kind.is_static and not (isinstance(bound, int) and bound <= _MOST_STATIC):
-                raise ScheduleError(
-                    f"Loop {loop.name!r} of {stage.name!r} is {loop.kind}, but runs {bound} "
-                    "times. Split it, and use the inner part."
-                )
             taken = [*(variable.name for variable in self.variables.values())]
+            bound = _most_iterations(stage, loop, span.extent)
             self.variables[loop] = _counter(te.unused_name(loop.name, taken), bound)
         if loop.kind.is_static:
             self.check_copies(stage, loop, position)
-        counter, inner = _step_into(span.start, span.extent, self.variables[loop], loop.step)
+        variable, is_bound = self.variables[loop], loop.kind is Kind.THREAD
+        counter, inner = _step_into(span.start, span.extent, variable, loop.step, is_bound)
         spans, counters = {**position.spans, loop.axis: inner}, {**position.counters, loop: counter}
         return _Position(position.homes, spans, counters, position.accumulators, position.resumed)
 
@@ -218,9 +241,11 @@ class _Lowering:
         value = position.flatten(stage.value)
         if isinstance(value, te.Put):  # The result lies just where the tensor that it changes does.
             return ir.Store(position.homes[stage.name].buffer, value.place.indices[0], value.value)
-        if stage.reduction is None or position.accumulators is None:
+        if stage.reduction is None:
             return ir.Store(*position.element(stage), value, streams=stage.streams)
         combiner, strict = stage.reduction.combiner, stage.reduction.strict
+        if position.accumulators is None:
+            return ir.Store(*position.element(stage), value, combiner, strict)
         slot, partial = self.slot(stage, position), any(loop.factored for loop in stage.loops)
         return ir.Store(position.accumulators, slot, value, combiner, strict, partial)
 
@@ -276,6 +301,17 @@ class _Lowering:
             *self.bare_nest(stage, kept, position, finish),
         )
         return (ir.Allocate(registers, body),)
+
+    def reduce_in_warp(self, stage: Stage, depth: int, position: _Position) -> Block:
+        """Each thread reduces its own share of the terms, and the first stores their join."""
+        assert stage.reduction is not None and stage.warp_loop is not None
+        own = Buffer(f"{stage.name}.own", (1,), stage.tensor.dtype, Scope.REGISTER)
+        home = _Home(own, Layout.strided(stage.tensor.shape, (0,) * stage.tensor.rank))
+        apart = replace(position, homes={**position.homes, stage.name: home})
+        body = (*self.reduce(stage, depth, apart), ir.Join(own, stage.reduction.combiner))
+        lane, result = self.variables[stage.warp_loop], ir.Store(*position.element(stage), own[0])
+        body += ir.branch(dims.at_least(0, lane.dim), (result,))
+        return (ir.For(lane, WARP, Kind.THREAD, (ir.Allocate(own, body),)),)
 
     def join(self, stage: Stage, registers: Buffer, partials: int, at: _Position) -> Block:
         """Combine partial results register by register, and only then across lanes."""
@@ -345,9 +381,33 @@ class _Lowering:
         return tuple(ir.Prefetch(buffer, upcoming + progress * share + line) for line in lines)
 
 
+def _most_iterations(stage: Stage, loop: Loop, length: Dim) -> Dim:
+    where = f"Loop {loop.name!r} of {stage.name!r}"
+    is_bounded = loop.kind.is_static or loop.kind is Kind.THREAD
+    longest = dims.upper_bound(length) if is_bounded or dims.varies(length) else length
+    if loop.kind is Kind.THREAD:  # A short tile must number its threads as a full one does.
+        outer = (one for one in stage.loops[: stage.loops.index(loop)] if one.axis is loop.axis)
+        longest = min((one.step for one in outer), default=longest)
+    bound = dims.ceil_div(longest, loop.step)
+    if is_bounded and not (isinstance(bound, int) and bound <= _MOST_STATIC):
+        kind = "bound to threads" if loop.kind is Kind.THREAD else loop.kind
+        raise ScheduleError(
+            f"{where} is {kind}, but runs {bound} times. Split it, and use the inner part."
+        )
+    if loop is stage.warp_loop and bound != WARP:
+        raise ScheduleError(
+            f"{where} reduces across {bound} threads, and a warp has {WARP}. Split it by {WARP}, "
+            "and use split_reduction for more."
+        )
+    return bound
+
+
 @lru_cache(maxsize=1 << 12)
-def _step_into(start: Dim, length: Dim, variable: Variable, step: int) -> tuple[_Counter, Span]:
-    counter = _Counter(variable, dims.ceil_div(length, step))
+def _step_into(
+    start: Dim, length: Dim, variable: Variable, step: int, is_bound: bool
+) -> tuple[_Counter, Span]:
+    count = dims.ceil_div(length, step)
+    counter = _Counter(variable, count, count != 1 or (is_bound and variable.extent != 1))
     done = counter.index * step
     return counter, Span(start + done, _tile_extent(length, done, step))
 
@@ -380,6 +440,12 @@ def _register_depth(stage: Stage) -> int:
         depth -= 1
     reducing = (at for at in range(depth, len(stage.loops)) if stage.reduces(stage.loops[at]))
     return next(reducing, depth)
+
+
+def _adds_in_place(stage: Stage) -> bool:
+    """Whether threads are bound inside all its reduction loops."""
+    summed = [at for at, loop in enumerate(stage.loops) if stage.reduces(loop)]
+    return bool(stage.thread_loops and summed) and summed[-1] < _register_depth(stage)
 
 
 def _tile_loops(stage: Stage) -> list[Loop]:

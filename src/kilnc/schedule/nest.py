@@ -24,6 +24,7 @@ class Loop:
     step: int = 1
     kind: Kind = Kind.SERIAL
     factored: bool = False  # A reduction loop whose iterations each keep their own partial result.
+    depth: int = 1  # Of its pipeline: the stages computed in it run `depth - 1` iterations early.
     # Each names a tensor, and the loop to be an iteration ahead of, if any.
     prefetches: list[tuple[str, Loop | None]] = field(default_factory=list)
 
@@ -32,6 +33,12 @@ class Loop:
 class Reduction:
     combiner: te.Combiner
     strict: bool
+
+
+@dataclass(frozen=True)
+class Padding:
+    length: Dim  # Of the axis before.
+    multiple: int
 
 
 @dataclass(eq=False)
@@ -48,6 +55,7 @@ class Stage:
     streams: Streaming | None = None
     # Otherwise it is unread, and its own reads may be invalid.
     needed: dims.Condition = dims.ALWAYS
+    padded: dict[Variable, Padding] = field(default_factory=dict)
 
     @staticmethod
     def of(tensor: te.Tensor) -> Stage:
@@ -83,6 +91,15 @@ class Stage:
 
     def reduces(self, loop: Loop) -> bool:
         return loop.axis in self.reduce_axes
+
+    @property
+    def thread_loops(self) -> list[Loop]:
+        return [loop for loop in self.loops if loop.kind is Kind.THREAD]
+
+    @property
+    def warp_loop(self) -> Loop | None:
+        """The loop of its reduction whose iterations are the threads of a warp."""
+        return next(filter(self.reduces, self.thread_loops), None)
 
     def loads(self, tensor: te.Source) -> list[te.Load]:
         return [load for load in self.value.loads if load.source is tensor]
@@ -133,6 +150,10 @@ class Nest:
             return []
         host = self.owner(site)
         return self.enclosing(host.site) + host.loops[: host.loops.index(site) + 1]
+
+    def is_private(self, stage: Stage) -> bool:
+        """Whether each of a block's threads computes it for itself."""
+        return any(loop.kind is Kind.THREAD for loop in self.enclosing(stage.site))
 
     def redirect(self, tensor: te.Source, element: Callable[[Shape], te.Expr]) -> None:
         """Make every load of `tensor` a use of `element` instead."""

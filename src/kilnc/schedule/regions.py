@@ -49,10 +49,12 @@ def needed_region(nest: Nest, stage: Stage, known: dict[Stage, Spans]) -> Region
             boxes.append([_span_of(index, known[consumer]) for index in load.indices])
             if load in te.guarded_loads(consumer.value):
                 guarded = guarded or not dims.inside(load.indices, stage.tensor.shape).always
+    is_tiled = any(one.padded for one in nest.stages)
     stored = {
-        axis: _union([box[position] for box in boxes], axis) if boxes else Span(0, 0)
+        axis: _union([box[position] for box in boxes], axis, is_tiled) if boxes else Span(0, 0)
         for position, axis in enumerate(stage.axes)
     }
+    stored |= {axis: _in_whole_tiles(stored[axis], x.multiple) for axis, x in stage.padded.items()}
     if not guarded:
         return Region(stored, stored)
     return Region(stored, {axis: _clamp(span, axis.extent) for axis, span in stored.items()})
@@ -73,7 +75,8 @@ def _span_of(index: Dim, spans: Spans) -> Span | None:
     return Span(start, dims.substitute(index, last) - start + 1)
 
 
-def _union(spans: list[Span | None], axis: Variable) -> Span:
+def _union(spans: list[Span | None], axis: Variable, is_tiled: bool) -> Span:
+    """Where some stage `is_tiled` by padding, its readers differ in how far they go."""
     everything = Span(0, axis.extent)
     known = [span for span in spans if span is not None]
     if len(known) < len(spans) or axis.extent == 1:
@@ -81,10 +84,21 @@ def _union(spans: list[Span | None], axis: Variable) -> Span:
     result = known[0]
     for span in known[1:]:
         before, after = span.start - result.start, span.last - result.last
-        if not isinstance(before, int) or not isinstance(after, int):
+        if isinstance(before, int) and isinstance(after, int):
+            earlier = min(before, 0)
+            result = Span(result.start + earlier, result.extent - earlier + max(after, 0))
+        elif before == 0 and is_tiled:
+            result = Span(result.start, dims.maximum(result.extent, span.extent))
+        else:
             return everything
-        result = Span(result.start + min(before, 0), result.extent - min(before, 0) + max(after, 0))
     return everything if dims.bounds(result.extent)[1] is None else result
+
+
+def _in_whole_tiles(span: Span, size: int) -> Span:
+    if not dims.is_multiple(span.start, size):
+        return span
+    is_one = dims.limits(span.extent)[1] <= size
+    return Span(span.start, size if is_one else dims.round_up(span.extent, size))
 
 
 def _clamp(span: Span, extent: Dim) -> Span:

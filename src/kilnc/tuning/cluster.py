@@ -13,8 +13,9 @@ from typing import Any
 
 from kilnc.errors import KilnWarning, TuningError
 from kilnc.kernels.cache import key_of
+from kilnc.kernels.records import processor_for
 from kilnc.runtime.pool import thread_count
-from kilnc.target import Target, host_processor
+from kilnc.target import Target, find_target
 from kilnc.tuning.bench import Bench
 from kilnc.tuning.extras import require
 from kilnc.tuning.measuring import Outcome
@@ -26,8 +27,8 @@ _POLL_SECONDS = 0.5
 _one_at_a_time = threading.Lock()  # A Dask worker runs its tasks in threads.
 
 
-def _machine() -> tuple[str, str, int]:
-    return host_processor(), key_of(), thread_count(None)
+def _machine(target: str) -> tuple[str, str, int]:
+    return processor_for(find_target(target)), key_of(), thread_count(None)
 
 
 @cache
@@ -45,7 +46,7 @@ def _measure(message: bytes, schedules: list[str]) -> list[tuple[str, Outcome]]:
 class Cluster:
     def __init__(self, address: str, target: Target) -> None:
         self._distributed, self._address = require("distributed", "cluster"), address
-        self._threads = target.threads
+        self._target, self._threads = target.name, target.threads
         self._suits: dict[str, bool] = {}
         if str(address).startswith("tls://") and not self._distributed.Security().tls_client_cert:
             raise TuningError(
@@ -73,7 +74,9 @@ class Cluster:
         while True:
             present = self._ask(self._client.nthreads)
             if new := [address for address in present if address not in self._suits]:
-                answers = self._ask(self._client.run, _machine, workers=new, on_error="return")
+                answers = self._ask(
+                    self._client.run, _machine, self._target, workers=new, on_error="return"
+                )
                 for address, answer in answers.items():
                     self._suits[address] = self._is_like_ours(address, answer)
             if suited := [address for address in present if self._suits.get(address)]:
@@ -81,7 +84,8 @@ class Cluster:
             if time.monotonic() >= deadline:
                 raise TuningError(
                     f"The cluster at {self._address} has no worker with this CPU "
-                    f"({host_processor()}), {self._threads} threads and this version of kilnc."
+                    f"({_machine(self._target)[0]}), {self._threads} threads and this version of "
+                    "kilnc."
                 )
             time.sleep(_POLL_SECONDS)
 
@@ -92,7 +96,7 @@ class Cluster:
             raise TuningError(f"The cluster at {self._address} failed: {error}") from None
 
     def _is_like_ours(self, address: str, answer: Any) -> bool:
-        processor, compiler, _ = _machine()
+        processor, compiler, _ = _machine(self._target)
         if isinstance(answer, BaseException):
             reason = f"it cannot run kilnc: {answer}"
         elif answer[0] != processor:

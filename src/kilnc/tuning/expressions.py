@@ -105,7 +105,7 @@ def tune_kernel(
             session.keep({task.key: schedule}, {task.key: relative})
     with compiling():
         kernel = task.kernel(json.loads(schedule)) if is_kept else prepared.kernel
-        built = BuiltKernel(replace(prepared, kernel=kernel))
+        built = BuiltKernel.of(replace(prepared, kernel=kernel))
     output, before = task.definition.arguments[-1], seconds / relative
     after = seconds if is_kept else before
     row = KernelGain(

@@ -78,13 +78,26 @@ def features_of(function: ir.Function, sizes: Mapping[str, int], target: Target)
 def _columns(site: Site, counts: Counter[str], target: Target) -> list[float]:
     levels = site.levels
     row = [value for kinds in _ANNOTATIONS.values() for value in _annotation(site, kinds)]
-    row += [0, *[1] * (len(_GPU) - 1)]
+    row += _launch(site) if target.gpu else [0, *[1] * (len(_GPU) - 1)]
     slots = sorted((_slot(site, one) for one in site.accesses), key=lambda s: (-s[5], -s[3]))
     row += itertools.chain(*slots[:_SLOTS], [0] * len(_SLOT) * (_SLOTS - len(slots)))
     row += _intensity(site, counts)
     outer = math.prod(level.mean for level in levels[len(levels) - site.allocated_at :])
     row += site.elements * site.store.buffer.dtype.bytes, site.elements * outer
     return [*row, outer, site.count / outer, site.count, len(levels), pressure.copies(site, target)]
+
+
+def _launch(site: Site) -> list[float]:
+    """The innermost bound loops are x and y, and z is all the others.
+
+    An unrolled loop around bound ones is what Ansor calls virtual threads.
+    """
+    row, levels = [1.0], site.levels
+    for kind in Kind.PARALLEL, Kind.THREAD:
+        x, y, *others = *(level.extent for level in levels if level.kind is kind), 1, 1
+        row += x, y, math.prod(others)
+    outer = itertools.dropwhile(lambda level: level.kind is not Kind.THREAD, levels)
+    return [*row, math.prod(level.extent for level in outer if level.kind is Kind.UNROLLED)]
 
 
 def _annotation(site: Site, kinds: tuple[Kind, ...]) -> list[float]:

@@ -97,6 +97,7 @@ def _columns(
     sizes = [level.touched_bytes for level in levels]
     in_task = sizes[inside - 1] if inside else 0
     caches = target.level1_bytes, target.level2_bytes
+    cores = target.gpu.processors if target.gpu else target.threads
     (written,) = (one for one in site.accesses if one.writes)
     return [
         live / target.registers,
@@ -113,8 +114,8 @@ def _columns(
         steps / needed * 16,
         steps / (loops[0].mean if loops else 1) / needed * 256,
         sum(level.prefetches for level in levels),
-        tasks / target.threads,
-        1 - tasks / (math.ceil(tasks / target.threads) * target.threads or 1),
+        tasks / cores,
+        1 - tasks / (math.ceil(tasks / cores) * cores or 1),
         needed / max(tasks, 1),
         _run(levels[:inside], written) * written.buffer.dtype.bytes,
     ]

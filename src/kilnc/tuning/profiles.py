@@ -36,7 +36,7 @@ class Build:
     @staticmethod
     def of(job: Job) -> Build:
         start, compilation = time.monotonic(), job.run()
-        model = NativeModel(compilation.artifact, job.target.threads)
+        model = NativeModel.of(compilation.artifact, job.target.threads)
         return Build(job, compilation, model, time.monotonic() - start)
 
     @cached_property

@@ -18,6 +18,7 @@ import numpy as np
 from kilnc.errors import KilnError, TuningError
 from kilnc.kernels import Progress, compiling
 from kilnc.kernels.records import Records, RecordsPath, Trial, Winner, cpu_key, kernel_key
+from kilnc.runtime.gpu import device_for
 from kilnc.target import Target
 from kilnc.tuning.bench import Bench, Measurer
 from kilnc.tuning.cluster import Cluster
@@ -159,9 +160,13 @@ def learn(model: CostModel, searches: Sequence[Search]) -> None:
 @contextmanager
 def open_session(options: Options, target: Target) -> Iterator[Session]:
     """The records come last, so that any other mistake leaves them untouched."""
-    if missing := target.missing_features():
+    if target.gpu:
+        device_for(target)
+    elif missing := target.missing_features():
         raise TuningError(f"This CPU cannot run {target.name}: it lacks {', '.join(missing)}.")
-    model, records = options.cost_model or BoostedTrees(seed=options.seed), Records(options.records)
+    # The model that is shipped knows only CPUs.
+    model = options.cost_model or BoostedTrees(pretrained=not target.gpu, seed=options.seed)
+    records = Records(options.records)
     with ExitStack() as stack:
         measurer: Measurer = (bench := stack.enter_context(closing(Bench())))
         if options.cluster is not None:

@@ -47,6 +47,11 @@ class Settings:
     target: str = "host"
     winners: Mapping[str, str] = field(default_factory=dict, repr=False)  # From tuning.
 
+    @property
+    def wants_gpu(self) -> bool:
+        """A real one."""
+        return self.target.startswith("cuda") and "emulated" not in self.target
+
 
 class Backend(ABC):
     """Register a subclass as an entry point of the group `kilnc.backends`, which gives its name."""

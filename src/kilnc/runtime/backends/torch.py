@@ -1,4 +1,4 @@
-"""PyTorch's eager kernels, one node at a time."""
+"""PyTorch's eager kernels, one node at a time. They are its CUDA kernels if the target is a GPU."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import onnx
 
+from kilnc.errors import DeviceError
 from kilnc.runtime.backends.interface import Backend, Pattern, Runner, Settings
 
 _SOFT_PAUSE = 1
@@ -27,16 +28,25 @@ class Torch(Backend):
 
         from kilnc.runtime.backends.torch_programs import Program
 
-        program = Program(model)
+        device = "cuda" if settings.wants_gpu else "cpu"
+        if settings.wants_gpu and not torch.cuda.is_available():
+            raise DeviceError("PyTorch cannot use a GPU here: it has none, or is built for CPUs.")
+        program = Program(model, device=device)
+        is_rounded = settings.wants_gpu and settings.precision == "bf16"
 
         def run(feeds: Mapping[str, Any]) -> list[Any]:
             before = torch.get_num_threads()
             torch.set_num_threads(settings.threads)
             try:
-                with torch.inference_mode():
-                    given = {name: torch.tensor(array) for name, array in feeds.items()}
+                with torch.inference_mode(), torch.autocast(device, torch.bfloat16, is_rounded):
+                    given = {
+                        name: torch.tensor(array, device=device) for name, array in feeds.items()
+                    }
+                    results = (
+                        x.float() if x.dtype is torch.bfloat16 else x for x in program(given)
+                    )
                     # A result may be a view of a weight, or of another result.
-                    return [result.numpy().copy() for result in program(given)]
+                    return [result.to("cpu", copy=True).numpy() for result in results]
             finally:
                 torch.set_num_threads(before)
 

@@ -147,7 +147,8 @@ def _slice(
             x = x[(slice(None),) * (axis % x.ndim) + (slice(*cut.indices(x.shape[axis])),)]
         else:  # A start before the beginning is the first element, unlike in Python.
             cut = slice(max(cut.start, -x.shape[axis]), cut.stop, cut.step)
-            x = x.index_select(axis, torch.tensor(range(x.shape[axis])[cut], dtype=torch.int64))
+            picked = torch.tensor(range(x.shape[axis])[cut], dtype=torch.int64, device=x.device)
+            x = x.index_select(axis, picked)
     return x
 
 

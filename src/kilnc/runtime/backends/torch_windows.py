@@ -162,6 +162,7 @@ def _resize(
             continue
         locate = _COORDINATES[coordinate_transformation_mode]
         places = locate(torch.arange(new, dtype=torch.float32), scale, old, new).clamp(0, old - 1)
+        places = places.to(x.device)
         if mode == "nearest":
             x = x.index_select(axis, _ROUNDINGS[nearest_mode](places).long())
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kilnc.schedule.sketches.contraction import sketch_unit
 from kilnc.schedule.sketches.draft import Chooser, Draft
+from kilnc.schedule.sketches.gpu import sketch_for_gpu
 from kilnc.schedule.sketches.long_reductions import split_long_reductions
 from kilnc.schedule.sketches.shared_tile import sketch_shared_tile
 from kilnc.schedule.sketches.transforms import sketch_transform
@@ -15,6 +16,13 @@ __all__ = ["Chooser", "Draft", "sketch"]
 
 def sketch(draft: Draft) -> None:
     inline_stages(draft)
+    if draft.target.gpu:
+        sketch_for_gpu(draft)
+    else:
+        _sketch_for_cpu(draft)
+
+
+def _sketch_for_cpu(draft: Draft) -> None:
     if sketch_update(draft):
         return
     is_split = split_long_reductions(draft)

@@ -84,10 +84,10 @@ def _is_worth_storing(nest: Nest, stage: Stage) -> bool:
     for reader, load in uses:
         if any(loop.axis not in load.atoms for loop in reader.loops):
             return True  # Broadcast along a whole axis.
-    return len(uses) > 1 and (te.cost(stage.value) > _CHEAP_TO_REPEAT or _is_epilogue(nest, stage))
+    return len(uses) > 1 and (te.cost(stage.value) > _CHEAP_TO_REPEAT or is_epilogue(nest, stage))
 
 
-def _is_epilogue(nest: Nest, stage: Stage) -> bool:
+def is_epilogue(nest: Nest, stage: Stage) -> bool:
     """Whether it would be stored in place of a reduction's result, and not as well."""
     sources = (nest.producer(load.source) for load in stage.value.loads)
     return any(

@@ -1,6 +1,7 @@
 """The steps that schedules are made of. Each names what it acts on, and checks its legality."""
 
 from kilnc.schedule.steps.base import Step
+from kilnc.schedule.steps.on_gpus import Bind, Pad, Pipeline
 from kilnc.schedule.steps.on_loops import (
     Fuse,
     Parallelize,
@@ -23,12 +24,15 @@ from kilnc.schedule.steps.on_stages import (
 )
 
 __all__ = [
+    "Bind",
     "CacheRead",
     "CacheWrite",
     "ComputeAt",
     "Fuse",
     "Inline",
+    "Pad",
     "Parallelize",
+    "Pipeline",
     "Prefetch",
     "RFactor",
     "Reorder",

@@ -63,7 +63,13 @@ class Step:
 def check_unclaimed(nest: Nest, stage: Stage, loop: Loop, verb: str) -> None:
     watched = (ahead for other in nest.stages for at in other.loops for _, ahead in at.prefetches)
     claimed = loop in watched or any(other.site is loop for other in nest.stages)
-    if claimed or loop.kind is not Kind.SERIAL or loop.factored or loop.prefetches:
+    if (
+        claimed
+        or loop.kind is not Kind.SERIAL
+        or loop.factored
+        or loop.prefetches
+        or loop.depth > 1
+    ):
         raise ScheduleError(
             f"Cannot {verb}: another step has used loop {loop.name!r} of {stage.name!r}. "
             f"Put the {verb} before that step."

@@ -218,7 +218,8 @@ class Tensorize(Step, verb="tensorize"):
     """A short loop of a sum of products becomes one dot instruction, with the loops inside it.
 
     Around just the vector loop it is a vector instruction; around rows and the vector loop, a
-    matrix one. Where the target has none for the types and the layout, the loop stays a loop.
+    matrix one. A GPU's goes around the loops that `loops/gpu/tensor_cores.py` shows. Where the
+    target has none for the types and the layout, the loop stays a loop.
     """
 
     stage: str
@@ -231,7 +232,8 @@ class Tensorize(Step, verb="tensorize"):
         if stage.factors is None or not stage.reduces(loop):
             raise ScheduleError(f"{where}: it must run over a sum of products. Unroll it instead.")
         inside = stage.loops[stage.loops.index(loop) + 1 :]
-        if not 1 <= len(inside) <= 2 or any(map(stage.reduces, inside)):
+        most = 4 if stage.thread_loops else 2
+        if not 1 <= len(inside) <= most or any(map(stage.reduces, inside)):
             raise ScheduleError(
                 f"{where}: only the result's columns, or its rows and columns, can be inside it. "
                 "Reorder the loops first."

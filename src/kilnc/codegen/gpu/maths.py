@@ -1,0 +1,68 @@
+"""What the CPU leaves to the C library, which a GPU lacks."""
+
+from __future__ import annotations
+
+import math
+
+from kilnc.codegen import maths
+from kilnc.codegen.builder import Value
+from kilnc.errors import UnsupportedError
+
+_FROM_THE_LIBRARY = ("rem", "pow", "tan", "asin", "acos", "atan")
+# ln(2) in two parts, the first short enough that its product with an exponent is exact.
+_LN2 = (6.93147180369123816490e-01, 1.90821492927058770002e-10)
+
+
+def needs_library(operation: str, x: Value) -> bool:
+    is_double = x.element == "double" and operation in maths.FUNCTIONS
+    return is_double or operation in _FROM_THE_LIBRARY
+
+
+def without_library(operation: str, operands: list[Value]) -> Value:
+    x = operands[0]
+    match operation, x.element:
+        case "exp" | "exp_negative", "double":
+            return _exp(x)
+        case "log", "double":
+            return _log(x)
+        case "pow", "float":
+            return _power(*(one.to("fpext", "double") for one in operands)).to("fptrunc", "float")
+        case "tan", "float":
+            return maths.FUNCTIONS["sin"](x) / maths.FUNCTIONS["cos"](x)
+    kind = "float64" if x.element == "double" else "float32"
+    raise UnsupportedError(f"kilnc has no {operation} of {kind} for a GPU.")
+
+
+def _exp(x: Value) -> Value:
+    select = x.builder.select
+    bounded = select(x > -750.0, select(x < 710.0, x, 710.0), -750.0)
+    n = (bounded * (1 / math.log(2))).intrinsic("roundeven")
+    r = n * -_LN2[1] + (n * -_LN2[0] + bounded)
+    result = maths.polynomial(r, [1 / math.factorial(degree) for degree in range(14)])
+    # Two factors reach the subnormal numbers and infinity, which one exponent field cannot.
+    half = (biased := n.to("fptosi", "i64") + 2046) >> 1
+    for exponent in half, biased - half:
+        result = result * (exponent << 52).to("bitcast", "double")
+    return select(x.equals(x), result, x)
+
+
+def _log(x: Value) -> Value:
+    select, is_subnormal = x.builder.select, x < 2.0**-1022
+    bits = select(is_subnormal, x * 2.0**54, x).to("bitcast", "i64")
+    exponent = x.builder.binary("ashr", bits - 0x3FE6A09E667F3BCD, 52)  # Rounds at sqrt(1/2).
+    mantissa = (bits - (exponent << 52)).to("bitcast", "double")
+    n = select(is_subnormal, exponent - 54, exponent).to("sitofp", "double")
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    series = ratio * maths.polynomial(ratio * ratio, [2 / odd for odd in range(1, 25, 2)])
+    result = select(x < math.inf, n * _LN2[0] + (n * _LN2[1] + series), x)
+    return select(x.equals(0.0), -math.inf, select(x < 0.0, math.nan, result))
+
+
+def _power(x: Value, y: Value) -> Value:
+    """Of doubles that were floats, with the special cases of C's."""
+    select, size = x.builder.select, x.intrinsic("fabs")
+    result = select(size.equals(1.0), 1.0, _exp(y * _log(size)))
+    is_whole, is_even = (one.intrinsic("floor").equals(one) for one in (y, y * 0.5))
+    result = select(is_whole & ~is_even, result.intrinsic("copysign", x), result)
+    is_invalid = (x < 0.0) & (size < math.inf) & ~is_whole
+    return select(y.equals(0.0), 1.0, select(is_invalid, math.nan, result))

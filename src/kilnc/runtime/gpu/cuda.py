@@ -1,0 +1,174 @@
+"""An NVIDIA GPU, through the driver's API. The driver compiles the PTX, so no toolkit is needed."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from kilnc.errors import DeviceError, brief
+from kilnc.runtime.gpu.device import Device, Launch, Memory
+
+_NO_DRIVER = "There is no NVIDIA driver that can be used here"
+_MEANINGS = {
+    "CUDA_ERROR_NO_DEVICE": "There is no GPU: the driver finds none that this process may use",
+    "CUDA_ERROR_STUB_LIBRARY": _NO_DRIVER,
+    "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": _NO_DRIVER,
+    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": "The NVIDIA driver is too old. It must be 520 or later",
+    "CUDA_ERROR_OUT_OF_MEMORY": "The GPU has too little memory",
+}
+_LAUNCH_FAILED = "A launch on the GPU has failed"
+
+
+@dataclass(eq=False)
+class _Handle:
+    """One of the driver's objects, which is destroyed once this is dropped."""
+
+    raw: Any
+    keeps: object = None
+
+
+class CudaDevice(Device):
+    def __init__(self) -> None:
+        try:
+            self._api = api = import_module("cuda.bindings.driver")
+        except ImportError:
+            raise DeviceError(
+                "Running on a GPU needs NVIDIA's driver and its bindings, and those are not "
+                'installed. Run: pip install "kilnc[cuda]"'
+            ) from None
+        try:
+            started = api.cuInit(0)
+        except (OSError, RuntimeError) as error:
+            raise DeviceError(f"{_NO_DRIVER}: {brief(error)}") from None
+        check = partial(self._checked, doing="The GPU cannot be opened")
+        check(started)
+        device = check(api.cuDeviceGet(0))
+        major, minor, self.shared_bytes = (
+            check(api.cuDeviceGetAttribute(getattr(api.CUdevice_attribute, name), device))
+            for name in (
+                "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
+                "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
+                "CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN",
+            )
+        )
+        self.name = check(api.cuDeviceGetName(256, device)).partition(b"\0")[0].decode()
+        self.capability = 10 * major + minor
+        # The one that other libraries use too, so that their arrays are valid in it.
+        self._context = check(api.cuDevicePrimaryCtxRetain(device))
+        self._process, self._local = os.getpid(), threading.local()
+
+    def _checked(self, answer: tuple[Any, ...], doing: str) -> Any:
+        status, *results = answer
+        if status:
+            raise DeviceError(f"{_MEANINGS.get(status.name, doing)} ({status.name}).")
+        return results[0] if results else None
+
+    def _call(self, name: str, *arguments: Any, doing: str = _LAUNCH_FAILED) -> Any:
+        """A kernel's failure shows in whichever call comes next."""
+        if os.getpid() != self._process:
+            raise DeviceError(
+                "The GPU cannot be used in a forked child. Spawn the process instead."
+            )
+        self._checked(self._api.cuCtxPushCurrent(self._context), doing)
+        try:
+            return self._checked(getattr(self._api, name)(*arguments), doing)
+        finally:
+            self._api.cuCtxPopCurrent()
+
+    def _owned(self, raw: Any, destroy: str, keeps: object = None) -> _Handle:
+        def release() -> None:
+            with suppress(DeviceError):
+                self._call(destroy, raw)
+
+        weakref.finalize(handle := _Handle(raw, keeps), release).atexit = False
+        return handle
+
+    @property
+    def _stream(self) -> Any:
+        if not hasattr(self._local, "stream"):
+            raw = self._call("cuStreamCreate", int(self._api.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            self._local.stream = self._owned(raw, "cuStreamDestroy")
+        return self._local.stream.raw
+
+    @property
+    def stream(self) -> int:
+        return int(self._stream)
+
+    def allocate(self, size: int) -> Memory:
+        try:
+            raw = self._call("cuMemAlloc", min(max(size, 1), 1 << 62))
+        except DeviceError as error:
+            raise DeviceError(f"{error} {size} more bytes were needed.") from None
+        return Memory(int(raw), size, self._owned(raw, "cuMemFree"))
+
+    def load(self, code: bytes, names: Sequence[str]) -> list[Any]:
+        call = partial(self._call, doing="The driver cannot load a kernel")
+        module = self._owned(call("cuModuleLoadData", code + b"\0"), "cuModuleUnload")
+        functions = [call("cuModuleGetFunction", module.raw, name.encode()) for name in names]
+        most = self._api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        for function in functions:
+            call("cuFuncSetAttribute", function, most, self.shared_bytes)
+        return [_Handle(function, module) for function in functions]
+
+    def copy(self, destination: int, source: int, size: int) -> None:
+        if size:
+            self._call("cuMemcpyAsync", destination, source, size, self._stream)
+
+    def fill(self, memory: Memory, byte: int) -> None:
+        if memory.size:
+            self._call("cuMemsetD8Async", memory.address, byte, memory.size, self._stream)
+
+    def launch(self, launches: Sequence[Launch]) -> None:
+        for one in launches:
+            shape = one.blocks, 1, 1, one.threads, 1, 1, one.shared_bytes
+            self._call("cuLaunchKernel", one.function.raw, *shape, self._stream, _words(one), 0)
+
+    def _graph(self, nodes: Sequence[Launch | _Handle]) -> _Handle:
+        """A chain of launches, and of events to record between them."""
+        graph, last = self._owned(self._call("cuGraphCreate", 0), "cuGraphDestroy"), list[Any]()
+        for node in nodes:
+            add, what = "cuGraphAddEventRecordNode", getattr(node, "raw", None)
+            if isinstance(node, Launch):
+                add, what = "cuGraphAddKernelNode", self._api.CUDA_KERNEL_NODE_PARAMS()
+                what.func, what.sharedMemBytes = node.function.raw, node.shared_bytes
+                what.gridDimX, what.blockDimX = node.blocks, node.threads
+                what.gridDimY = what.gridDimZ = what.blockDimY = what.blockDimZ = 1
+                what.kernelParams = _words(node)
+            last = [self._call(add, graph.raw, last, len(last), what)]
+        return self._owned(
+            self._call("cuGraphInstantiate", graph.raw, 0), "cuGraphExecDestroy", nodes
+        )
+
+    def record(self, launches: Sequence[Launch]) -> Callable[[], None]:
+        graph = self._graph(launches)
+        return lambda: self._call("cuGraphLaunch", graph.raw, self._stream)
+
+    def time(self, parts: Sequence[Sequence[Launch]]) -> list[float]:
+        """In a graph, so that the GPU never waits for Python between two events."""
+        events = [
+            self._owned(self._call("cuEventCreate", 0), "cuEventDestroy") for _ in [*parts, None]
+        ]
+        nodes: list[Launch | _Handle] = [events[0]]
+        for part, end in zip(parts, events[1:], strict=True):
+            nodes += [*part, end]
+        self._call("cuGraphLaunch", (graph := self._graph(nodes)).raw, self._stream)
+        self.finish()
+        del graph
+        pairs = itertools.pairwise(event.raw for event in events)
+        return [self._call("cuEventElapsedTime", *pair) / 1e3 for pair in pairs]
+
+    def finish(self) -> None:
+        self._call("cuStreamSynchronize", self._stream)
+
+
+def _words(launch: Launch) -> tuple[tuple[int, ...], tuple[Any, ...]]:
+    return launch.words, (ctypes.c_longlong,) * len(launch.words)
