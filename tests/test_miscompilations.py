@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 import pytest
+from random_graphs import check
 from support import Builder, assert_close, assert_matches_reference, launches, normal, run
 
 import kilnc
@@ -110,3 +111,7 @@ def test_a_product_too_deep_for_the_cache_is_cut():
     proto = b.model(b.Relu(b.Add(b.MatMul(x, normal(random, depth, 5)), FIVE)))
     assert_matches_reference(proto, {"x": normal(random, 3, depth)})
     assert len(Job.of(proto).run().calls) == 5
+
+
+def test_a_slice_to_a_far_end_takes_no_more_memory_than_it_has_elements():
+    check(5469)

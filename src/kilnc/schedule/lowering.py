@@ -24,7 +24,7 @@ from kilnc.loops.ir import Block, Buffer, Kind, Scope
 from kilnc.loops.unrolling import register_width
 from kilnc.schedule.legality import check_nest, parallel_loops
 from kilnc.schedule.nest import Loop, Nest, Stage
-from kilnc.schedule.regions import Region, Span, Spans, needed_region, whole
+from kilnc.schedule.regions import Region, Span, Spans, needed_region, room_for, whole
 from kilnc.target import CACHE_LINE, WARP, WORD
 
 _LARGEST_ON_STACK = 4096  # Bytes.
@@ -118,7 +118,7 @@ class _Lowering:
             if self.nest.is_output(stage):
                 continue
             spans = [region.stored[axis] for axis in stage.axes]
-            extents = [dims.maximum(dims.upper_bound(span.extent), 0) for span in spans]
+            extents = [room_for(span.extent) for span in spans]
             tag, scope = stage.storage_tag, self.scope(stage)
             if stage.loops and stage.loops[-1].kind is Kind.VECTOR and not stage.loops[-1].factored:
                 extents[tag.order[-1]] = self.pitch(extents[tag.order[-1]])

@@ -9,6 +9,8 @@ from kilnc import dims, te
 from kilnc.dims import Atom, Dim, Variable
 from kilnc.schedule.nest import Nest, Stage
 
+_LARGEST_BOUND = 1024
+
 
 @dataclass(frozen=True)
 class Span:
@@ -22,6 +24,12 @@ class Span:
 
 Spans = Mapping[Variable, Span]
 Correspondence = dict[Stage, dict[Variable, Variable]]  # For each stage: output's axis -> its own.
+
+
+def room_for(extent: Dim) -> Dim:
+    """A plain number makes strides constant. A slice's "to the end" is too large a one to take."""
+    is_loose = not dims.varies(extent) and dims.limits(extent)[1] > _LARGEST_BOUND
+    return dims.maximum(extent if is_loose else dims.upper_bound(extent), 0)
 
 
 def whole(axes: list[Variable]) -> dict[Variable, Span]:

@@ -14,7 +14,7 @@ import math
 from kilnc import dims
 from kilnc.dims import Dim
 from kilnc.schedule.nest import Loop, Stage
-from kilnc.schedule.regions import Correspondence, corresponding_axes
+from kilnc.schedule.regions import Correspondence, corresponding_axes, room_for
 from kilnc.schedule.sketches.draft import Draft, SpecialCase
 from kilnc.schedule.sketches.gpu.maps import USUAL_THREADS, sketch_in_block
 from kilnc.schedule.sketches.gpu.products import Lodging, match_product, sketch_product
@@ -105,4 +105,4 @@ def _is_only_an_operand(draft: Draft, unit: Unit, products: list[Unit]) -> bool:
 def _row_bytes(stage: Stage, same: Correspondence, shared: list[Loop]) -> Dim:
     rows = [same[stage][loop.axis] for loop in shared]
     others = [axis.extent for axis in stage.axes if axis not in rows and axis.extent != 1]
-    return dims.product(extent + _SLACK for extent in others) * stage.tensor.dtype.bytes + 16
+    return dims.product(room_for(extent) + _SLACK for extent in others) * stage.tensor.dtype.bytes + 16
