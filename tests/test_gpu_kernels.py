@@ -12,6 +12,7 @@ from kilnc.kernels import cache
 from kilnc.loops import ir
 from kilnc.schedule import choose_schedule, define
 from kilnc.target import find_target
+from kilnc.te.primitives import PRIMITIVES
 from kilnc.tuning import FEATURE_NAMES
 
 random = np.random.default_rng(0)
@@ -186,20 +187,20 @@ def test_arrays_on_the_device_are_used_where_they_are():
             kernel(wrong, order, data[1:])
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [("sin", "f4"), ("cos", "f4"), ("power", "f4"), ("exp", "f8"), ("log", "f8")],
-)
-def test_maths_needs_no_library(name, dtype):
+@pytest.mark.parametrize("name", ["sin", "cos", "pow", "rem", "atan", "asin", "acos", "exp", "log"])
+def test_maths_needs_no_library(name):
+    dtype, primitive = "f8" if name in ("exp", "log") else "f4", PRIMITIVES[name]
     special = [0, -0.0, 1, -1, 2, -2, 3, 0.5, -2.5, 709.5, -740, 1e-40, np.inf, -np.inf, np.nan]
     wide = random.standard_normal(300) * 10 ** random.uniform(-2, 37, 300)
     values = np.concatenate([special, wide, random.uniform(-20, 20, 100)]).astype(dtype)
-    operands = np.meshgrid(values, values[:15]) if name == "power" else [values[None]]
+    operands = np.meshgrid(values, values[:15]) if name in ("pow", "rem") else [values[None]]
     inputs = [te.placeholder(x.shape, x.dtype, f"x{at}") for at, x in enumerate(operands)]
-    y = te.compute(inputs[0].shape, lambda i, j: getattr(te, name)(*(x[i, j] for x in inputs)))
+    y = te.compute(inputs[0].shape, lambda i, j: te.apply(name, *(x[i, j] for x in inputs)))
     kilnc.build([*inputs, y], target=EMULATED)(*operands, ours := np.empty_like(operands[0]))
     with np.errstate(all="ignore"):
-        expected = getattr(np, name)(*(x.astype(float) for x in operands)).astype(dtype)
+        expected = (np.fmod if name == "rem" else primitive.meaning)(
+            *(x.astype(float) for x in operands)
+        ).astype(dtype)
     np.testing.assert_allclose(
         ours, expected, 4 * np.finfo(dtype).eps, 1e-322 if dtype == "f8" else 1e-11
     )
@@ -210,3 +211,15 @@ def test_what_would_need_a_library_is_refused():
     x = te.placeholder((4,), "float64")
     with pytest.raises(kilnc.UnsupportedError, match="no erf of float64 for a GPU"):
         kilnc.build([x, te.compute((4,), lambda i: te.erf(x[i]))], target="cuda")
+
+
+def test_an_empty_result_and_a_gather_by_lanes():
+    x, order = te.placeholder((3, 0)), te.placeholder((8,), "int64", "order")
+    kilnc.build([x, te.compute((3, 0), lambda i, j: -x[i, j])], target=EMULATED)(
+        *np.empty((2, 3, 0), "f4")
+    )
+    table = te.placeholder((8,), name="table")
+    y = te.compute((8,), lambda i: table[order[i]], "y")
+    kernel = kilnc.build([table, order, y], [steps.Vectorize("y", "i")], EMULATED)
+    kernel(values := normal(random, 8), np.arange(8)[::-1], result := np.empty(8, "f4"))
+    assert (result == values[::-1]).all()

@@ -319,7 +319,9 @@ class Builder:
 
     def offset(self, pointer: Value, element: str, index: Operand) -> Value:
         (index,) = self.alike(index)
-        return self.value("ptr", index.lanes, f"getelementptr {element}, {pointer}, {index}")
+        return self.value(
+            "ptr", max(pointer.lanes, index.lanes), f"getelementptr {element}, {pointer}, {index}"
+        )
 
     def load(self, pointer: Value, element: str = "i64", lanes: int = 1, order: str = "") -> Value:
         """`order` makes the access atomic."""

@@ -57,7 +57,8 @@ def to_memory(value: Value, dtype: DType) -> Value:
 
 def _converts_halves(value: Value) -> bool:
     target = value.builder.module.target
-    return "f16c" in target.features or target.architecture in ("aarch64", NVPTX)
+    has_f16c = "f16c" in target.features and not target.gpu
+    return has_f16c or target.architecture in ("aarch64", NVPTX)
 
 
 def word(parts: list[Value], dtype: DType) -> Value:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from kilnc.codegen import maths
 from kilnc.codegen.builder import Value
 from kilnc.errors import UnsupportedError
 
-_FROM_THE_LIBRARY = ("rem", "pow", "tan", "asin", "acos", "atan")
 # ln(2) in two parts, the first short enough that its product with an exponent is exact.
 _LN2 = (6.93147180369123816490e-01, 1.90821492927058770002e-10)
 
 
 def needs_library(operation: str, x: Value) -> bool:
     is_double = x.element == "double" and operation in maths.FUNCTIONS
-    return is_double or operation in _FROM_THE_LIBRARY
+    return is_double or operation in (*_IN_DOUBLES, "tan")
 
 
 def without_library(operation: str, operands: list[Value]) -> Value:
@@ -25,12 +25,12 @@ def without_library(operation: str, operands: list[Value]) -> Value:
             return _exp(x)
         case "log", "double":
             return _log(x)
-        case "pow", "float":
-            return _power(*(one.to("fpext", "double") for one in operands)).to("fptrunc", "float")
+        case _, "float" if operation in _IN_DOUBLES:
+            doubles = (one.to("fpext", "double") for one in operands)
+            return _IN_DOUBLES[operation](*doubles).to("fptrunc", "float")
         case "tan", "float":
             return maths.FUNCTIONS["sin"](x) / maths.FUNCTIONS["cos"](x)
-    kind = "float64" if x.element == "double" else "float32"
-    raise UnsupportedError(f"kilnc has no {operation} of {kind} for a GPU.")
+    raise UnsupportedError(f"kilnc has no {operation} of float64 for a GPU.")
 
 
 def _exp(x: Value) -> Value:
@@ -59,10 +59,45 @@ def _log(x: Value) -> Value:
 
 
 def _power(x: Value, y: Value) -> Value:
-    """Of doubles that were floats, with the special cases of C's."""
+    """With the special cases of C's."""
     select, size = x.builder.select, x.intrinsic("fabs")
     result = select(size.equals(1.0), 1.0, _exp(y * _log(size)))
     is_whole, is_even = (one.intrinsic("floor").equals(one) for one in (y, y * 0.5))
     result = select(is_whole & ~is_even, result.intrinsic("copysign", x), result)
     is_invalid = (x < 0.0) & (size < math.inf) & ~is_whole
     return select(y.equals(0.0), 1.0, select(is_invalid, math.nan, result))
+
+
+def _remainder(x: Value, y: Value) -> Value:
+    """Long division, each step of which is exact."""
+    builder, size, divisor = x.builder, x.intrinsic("fabs"), y.intrinsic("fabs")
+    is_valid = (size < math.inf) & (divisor > 0.0)
+    builder.store(
+        builder.select(is_valid, size, math.nan), place := builder.variable("double", x.lanes)
+    )
+    with builder.forever() as leave_if:
+        rest = builder.load(place, "double", x.lanes)
+        leave_if(~builder.any(goes_in := rest >= divisor))
+        exponent, digits = rest.to("bitcast", "i64") & -1 << 52, divisor.to("bitcast", "i64")
+        part = (exponent | (digits & (1 << 52) - 1)).to("bitcast", "double")
+        part = builder.select(part > rest, part * 0.5, part)
+        builder.store(builder.select(goes_in, rest - part, rest), place)
+    return rest.intrinsic("copysign", x)
+
+
+def _arctangent(x: Value) -> Value:
+    """Halving the angle three times brings it within reach of a short series."""
+    x = x.builder.select(x > 1e40, 1e40, x.builder.select(x < -1e40, -1e40, x))
+    for _ in range(3):
+        x = x / ((x * x + 1.0).intrinsic("sqrt") + 1.0)
+    return x * maths.polynomial(x * x, [8 * (-1) ** at / (2 * at + 1) for at in range(7)])
+
+
+# For floats. As doubles they are never subnormal, and have digits to spare.
+_IN_DOUBLES: dict[str, Callable[..., Value]] = {
+    "pow": _power,
+    "rem": _remainder,
+    "atan": _arctangent,
+    "asin": lambda x: _arctangent(x / (1.0 - x * x).intrinsic("sqrt")),
+    "acos": lambda x: _arctangent(((1.0 - x) / (x + 1.0)).intrinsic("sqrt")) * 2.0,
+}

@@ -60,13 +60,14 @@ class DeviceModel(NativeModel):
     def run(self, feeds: Feeds, out: Feeds | None = None) -> dict[str, Array]:
         """Inputs, and the buffers in `out`, may also be on the GPU."""
         arrays, there = self._inputs(feeds), self._on_device(out)
-        if there and out is not None:
-            out, given = {name: one for name, one in out.items() if name not in there}, dict(out)
-        destinations = None if out is None else Destinations(out, self.outputs)
+        given = {name: out[name] for name in there} if out else {}
+        here = (
+            {name: one for name, one in out.items() if name not in there} if out and there else out
+        )
+        destinations = None if here is None else Destinations(here, self.outputs)
         with self._after_running(arrays) as (arena, plan):
             results = self._results(arena, plan, there, destinations)
-        results = destinations.deliver(results) if destinations else results
-        return results | {name: given[name] for name in there}
+        return (destinations.deliver(results) if destinations else results) | given
 
     def time_steps(self, feeds: Feeds) -> tuple[list[float], dict[str, int]]:
         seconds = [0.0] * len(self.variant["steps"])

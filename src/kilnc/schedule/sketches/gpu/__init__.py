@@ -16,7 +16,7 @@ def sketch_for_gpu(draft: Draft) -> None:
         return
     _recompute_rows(draft)
     is_split = split_long_reductions(draft)
-    units = form_units(draft)
+    units = [unit for unit in form_units(draft) if 0 not in unit.result.tensor.shape]
     if is_split or not sketch_shared_rows(draft, units):
         for unit in units:
             if not (sketch_product(draft, unit) or sketch_transpose(draft, unit)):

@@ -136,7 +136,7 @@ def sketch_transpose(draft: Draft, unit: Unit) -> bool:
         return False
     if not draft.decide(f"{stage.name}.square", True):
         return False
-    position = stage.value.loads.index(load)
+    position = [one is load for one in stage.value.loads].index(True)
     *loops, column = merge_contiguous(draft, unit, in_storage_order(draft, stage, stage.loops))
     load = stage.value.loads[position]
     if (row := _along(draft, stage, load, column)) is None:

@@ -33,6 +33,8 @@ def sketch_shared_rows(draft: Draft, units: list[Unit]) -> bool:
     if len(units) < 2 or sum(map(nest.is_output, nest.stages)) > 1 or gpu is None:
         return False
     output = units[-1].result
+    if not nest.is_output(output) or any(0 in stage.tensor.shape for stage in nest.stages):
+        return False
     same = corresponding_axes(nest, output, nest.stages[:-1])
     loops = in_storage_order(draft, output, output.loops)
     shared = [loop for loop in loops[:-1] if all(loop.axis in axes for axes in same.values())]
@@ -105,4 +107,6 @@ def _is_only_an_operand(draft: Draft, unit: Unit, products: list[Unit]) -> bool:
 def _row_bytes(stage: Stage, same: Correspondence, shared: list[Loop]) -> Dim:
     rows = [same[stage][loop.axis] for loop in shared]
     others = [axis.extent for axis in stage.axes if axis not in rows and axis.extent != 1]
-    return dims.product(room_for(extent) + _SLACK for extent in others) * stage.tensor.dtype.bytes + 16
+    return (
+        dims.product(room_for(extent) + _SLACK for extent in others) * stage.tensor.dtype.bytes + 16
+    )
