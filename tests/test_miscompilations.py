@@ -115,3 +115,10 @@ def test_a_product_too_deep_for_the_cache_is_cut():
 
 def test_a_slice_to_a_far_end_takes_no_more_memory_than_it_has_elements():
     check(5469)
+
+
+def test_an_index_that_wraps_only_after_a_few_turns_of_its_loop(level):
+    b, random = Builder(), np.random.default_rng(0)
+    half = b.Split(b.input("x", (1, 5, 64, 10)), [32, 32], axis=2, outputs=2)[1]
+    proto = b.model(b.MatMul(b.Reshape(half, [1, 32, 5, 10]), normal(random, 10, 10)))
+    assert_matches_reference(proto, {"x": normal(random, 1, 5, 64, 10)}, target=level)

@@ -27,10 +27,17 @@ def new_module(target: Target) -> Module:
 
 
 @cache
-def _machine(triple: str, cpu: str, features: tuple[str, ...], effort: int) -> Any:
+def _start_llvm() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()  # Without it, inline assembly aborts the process.
+    # This part of NewGVN can take an index's values in a loop's first two turns for all of them.
+    llvm.set_option("kilnc", "-enable-phi-of-ops=false")
+
+
+@cache
+def _machine(triple: str, cpu: str, features: tuple[str, ...], effort: int) -> Any:
+    _start_llvm()
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=cpu,
         features=",".join(f"+{feature}" for feature in features),

@@ -16,7 +16,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from kilnc import dims
+from kilnc import dims, te
 from kilnc.dims import Variable
 from kilnc.layout import Tag
 from kilnc.schedule import steps
@@ -29,6 +29,7 @@ from kilnc.schedule.sketches.maps import distance
 from kilnc.schedule.sketches.units import Unit, in_storage_order
 
 _SHORTEST_SIDE = 4
+_SHORT_EPILOGUE = 4
 _SHORTEST_TENSOR_SUM = 16  # Shorter ones are where exporters multiply positions by frequencies.
 
 
@@ -118,7 +119,9 @@ def _problem(draft: Draft, unit: Unit, form: Product) -> Problem:
     dot = draft.target.dot(left, right, dtype, matrix=True)
     is_long = dims.limits(dims.product(x.extent for x in form.sums.reduce_axes))[1]
     dot = dot if is_long >= _SHORTEST_TENSOR_SUM else None
-    return Problem(batch, rows, columns, depth, max(left.bytes, right.bytes), dtype.bytes, dot)
+    sizes, is_short = (max(left.bytes, right.bytes), dtype.bytes), len(unit.result.value.loads) == 1
+    is_short = is_short and unit.is_root and te.cost(unit.result.value) <= _SHORT_EPILOGUE
+    return Problem(batch, rows, columns, depth, *sizes, dot, is_short)
 
 
 def _choose(

@@ -33,6 +33,7 @@ class Problem:
     operand_bytes: int
     sum_bytes: int
     dot: Dot | None
+    has_short_epilogue: bool
 
     @property
     def lanes(self) -> tuple[int, int, int]:
@@ -87,6 +88,7 @@ def tiles(problem: Problem) -> list[Tile]:
     heights, widths = ((16, 32, 64), (8, 16, 32, 64)) if problem.dot else ((4, 8, 16, 32), (32, 64))
     every = itertools.starmap(Tile, itertools.product(heights, widths, (1, 2, 4), (1, 2, 4)))
     most = _MOST_SUMS * WORD // max(problem.sum_bytes, WORD) * WARP
+    most *= 2 if problem.has_short_epilogue and problem.dot and problem.dot.group > 1 else 1
     return [
         tile
         for tile in every
@@ -102,7 +104,7 @@ def stagings(problem: Problem, tile: Tile, room: int) -> list[Staging]:
 
 
 def cycles(problem: Problem, tile: Tile, staging: Staging, gpu: Gpu) -> float:
-    """A step takes as long as its busiest unit, or as the wait for its copy if that is longer."""
+    """A step needs its busiest unit, and waits for its copy. Other blocks hide most of the lesser."""
     terms, size, warps = staging.terms, problem.operand_bytes, tile.down * tile.across
     rate = _TENSOR_WORDS * problem.dot.group if problem.dot else _SCALAR_PRODUCTS
     copied = (tile.rows + tile.columns) * terms * size
@@ -119,6 +121,7 @@ def cycles(problem: Problem, tile: Tile, staging: Staging, gpu: Gpu) -> float:
         _REGISTERS // (tile.threads * (sums + _OTHER_REGISTERS)),
     )
     waves = math.ceil(each / max(min(fitting), 1))
-    step = max(each * busy, waves * max(alone, _LATENCY / (staging.copies - 1)))
+    waiting = waves * max(alone, _LATENCY / (staging.copies - 1))
+    step = math.hypot(each * (busy + _STEP_CYCLES / _SCHEDULERS), waiting)
     ends = waves * (2 * _LATENCY + 8 * sums) + staging.bytes(problem, tile) / (1 << 14)
     return math.ceil(problem.depth / terms) * step + ends
