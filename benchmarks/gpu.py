@@ -1,6 +1,6 @@
 """Check the suite on a GPU, and race it against PyTorch there; then a large product against cuBLAS.
 
-With --emulated it only checks, on the CPU, which takes minutes for each of the larger models.
+With --emulated it only checks, on the CPU, which takes a few minutes.
 """
 
 from __future__ import annotations
@@ -44,13 +44,12 @@ def contestants(entry: Model, model: kilnc.Model, device: str) -> dict:
     import transformers
     from export import FirstOutput, build_network
 
-    published = "sentence-transformers/" + entry.source.partition("/")[2]
-    load = (
-        build_network
-        if entry.architecture
-        else lambda _: transformers.AutoModel.from_pretrained(published)
-    )
-    eager = FirstOutput(load(entry), entry.inputs).eval().to(device, torch.bfloat16)
+    if entry.architecture:
+        network = build_network(entry)
+    else:  # A published ONNX file, whose original has the same name.
+        name = entry.source.partition("/")[2]
+        network = transformers.AutoModel.from_pretrained(f"sentence-transformers/{name}")
+    eager = FirstOutput(network, entry.inputs).eval().to(device, torch.bfloat16)
     ours = {name: torch.from_numpy(array).to(device) for name, array in entry.feeds().items()}
     theirs = tuple(x.bfloat16() if x.is_floating_point() else x for x in ours.values())
     out = {name: torch.from_numpy(array).to(device) for name, array in model.run(ours).items()}

@@ -37,6 +37,10 @@ class _Launch:
         counts = (dims.product(_count(x.extent) for x in grid.variables) for grid in self.grids)
         return list(accumulate(counts, initial=0))
 
+    def has_room_for(self, grid: ir.Parallel) -> bool:
+        is_apart = _written(tuple(self.grids)).isdisjoint(_read((grid,)))
+        return is_apart and _thread(grid).extent == _thread(self.grids[0]).extent
+
 
 def _count(extent: Dim) -> Dim:
     return dims.maximum(extent, 0)
@@ -46,21 +50,19 @@ def _thread(grid: ir.Parallel) -> Variable:
     return thread_of(grid.body) or Variable("thread", WARP)
 
 
-def _touched(block: Block, side: int) -> set[object]:
-    """The buffers that are read, or for `side` 1 written."""
-    return {load.source for part in ir.walk(block) for load in ir.accesses(part)[side]}
+def _read(block: Block) -> set[object]:
+    return {load.source for part in ir.walk(block) for load in ir.accesses(part)[0]}
+
+
+def _written(block: Block) -> set[object]:
+    return {load.source for part in ir.walk(block) for load in ir.accesses(part)[1]}
 
 
 def _launches(block: Block, is_run: Dim = 1) -> Iterator[_Launch]:
     last: _Launch | None = None
     for statement in block:
         if isinstance(statement, ir.Parallel):
-            is_alike = last and _thread(last.grids[0]).extent == _thread(statement).extent
-            if (
-                last
-                and is_alike
-                and _touched((*last.grids,), 1).isdisjoint(_touched((statement,), 0))
-            ):
+            if last and last.has_room_for(statement):
                 last.grids.append(statement)
             else:
                 yield (last := _Launch([statement], is_run))
@@ -83,7 +85,7 @@ def emit_gpu_kernel(
     assert target.gpu is not None
     module, offsets, entries = new_module(target), dict[Buffer, Dim](), list[GridEntry]()
     scratch_bytes = place_buffers(function.body, Scope.SHARED, 0, offsets)
-    scratch, written = list(offsets), _touched(function.body, 1)
+    scratch, written = list(offsets), _written(function.body)
     pointers = [
         "ptr" if is_in_place or buffer in written else "ptr noalias readonly"
         for buffer in function.arguments
@@ -139,15 +141,12 @@ def _emit_launch(
         is_last = grid is launch.grids[-1]
         with builder.when(builder.constant(1, "i1") if is_last else block < _short(emitter, end)):
             number = block - _short(emitter, start)
-            for variable in reversed(grid.variables):
-                extent = _short(emitter, variable.extent)
-                rest = (
-                    builder.constant(0, "i32")
-                    if variable is grid.variables[0]
-                    else number // extent
-                )
-                emitter.indices.bind(variable, (number - rest * extent).to("zext", "i64"))
-                number = rest
+            for variable in reversed(grid.variables[1:]):
+                quotient = number // (extent := _short(emitter, variable.extent))
+                emitter.indices.bind(variable, (number - quotient * extent).to("zext", "i64"))
+                number = quotient
+            for variable in grid.variables[:1]:
+                emitter.indices.bind(variable, number.to("zext", "i64"))
             emitter.block(grid.body)
             builder.ret()
 

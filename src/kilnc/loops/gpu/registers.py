@@ -86,11 +86,9 @@ def _as_private(allocation: ir.Allocate) -> ir.Allocate | None:
         match statement:
             case ir.Store(written, offset, value):
                 offset = te.map_lookups(offset, lambda index: te.replace_loads(index, moved))
-                written, offset = (
-                    (private, slot(offset)) if written is buffer else (written, offset)
-                )
-                value = te.replace_loads(value, moved)
-                return replace(statement, buffer=written, offset=offset, value=value)
+                store = replace(statement, offset=offset, value=te.replace_loads(value, moved))
+                is_own = written is buffer
+                return replace(store, buffer=private, offset=slot(offset)) if is_own else store
             case ir.WarpProduct(_, sums) if sums[0].source is buffer:
                 return replace(statement, sums=tuple(private[slot(x.indices[0])] for x in sums))
         return ir.map_bodies(statement, lambda inner: tuple(map(each, inner)))

@@ -46,7 +46,7 @@ class Torch(Backend):
                         x.float() if x.dtype is torch.bfloat16 else x for x in program(given)
                     )
                     # A result may be a view of a weight, or of another result.
-                    return [result.to("cpu", copy=True).numpy() for result in results]
+                    return [result.cpu().numpy().copy() for result in results]
             finally:
                 torch.set_num_threads(before)
 

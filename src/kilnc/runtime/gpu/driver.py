@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ class Program:
         return any(own[0] == "launch" and own[-1] for own in self.instructions)
 
 
-@dataclass
+@dataclass(eq=False)
 class StepFailed(Exception):
     number: int
     sizes: dict[str, int]
@@ -75,22 +76,18 @@ class Arena:
         if not self._can_fault:
             return
         words = self.device.download(self._faults.address, self._faults.size // 8, np.int64)
-        for number in np.flatnonzero(words[::FAULT_WORDS]):
+        if len(failed := np.flatnonzero(words[::FAULT_WORDS])):
             self.device.fill(self._faults, 0)
-            self.device.finish()
-            _, index, extent = words.reshape(-1, FAULT_WORDS)[number].tolist()
-            raise StepFailed(int(number), sizes, (index, extent))
+            _, index, extent = words.reshape(-1, FAULT_WORDS)[failed[0]].tolist()
+            raise StepFailed(int(failed[0]), sizes, (index, extent))
 
     def make_plan(self, sizes: dict[str, int]) -> Plan:
         self._follow(range(len(self.program.instructions)), plan := Plan(dict(sizes)))
         return plan
 
     def _follow(self, numbers: Sequence[int], plan: Plan) -> None:
-        instructions, evaluate, steps = (
-            self.program.instructions,
-            evaluator(plan.sizes),
-            iter(numbers),
-        )
+        instructions, steps = self.program.instructions, iter(numbers)
+        evaluate = evaluator(plan.sizes)
 
         def address(space: str, number: int, offset: Any) -> int:
             return self.address(space, number) + evaluate(offset)
@@ -115,6 +112,8 @@ class Arena:
                     if not 0 <= plan.sizes[name] < _LARGEST_DEFINED_SIZE:
                         raise StepFailed(number, plan.sizes)
                 case "repeat", counter, count:
-                    body = list(iter(steps.__next__, instructions.index(["end_repeat"], number)))
-                    for plan.sizes[counter] in range(evaluate(count)):
+                    end = instructions.index(["end_repeat"], number)
+                    body = list(islice(steps, end - number))
+                    for turn in range(evaluate(count)):
+                        plan.sizes[counter] = turn
                         self._follow(body, plan)

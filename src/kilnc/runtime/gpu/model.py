@@ -61,10 +61,9 @@ class DeviceModel(NativeModel):
         """Inputs, and the buffers in `out`, may also be on the GPU."""
         arrays, there = self._inputs(feeds), self._on_device(out)
         given = {name: out[name] for name in there} if out else {}
-        here = (
-            {name: one for name, one in out.items() if name not in there} if out and there else out
-        )
-        destinations = None if here is None else Destinations(here, self.outputs)
+        if out and given:
+            out = {name: buffer for name, buffer in out.items() if name not in given}
+        destinations = None if out is None else Destinations(out, self.outputs)
         with self._after_running(arrays) as (arena, plan):
             results = self._results(arena, plan, there, destinations)
         return (destinations.deliver(results) if destinations else results) | given
@@ -122,25 +121,30 @@ class DeviceModel(NativeModel):
         for number, array in enumerate(arrays):
             own = arena.reserve("tensor", number, array.nbytes)
             device.copy(own, address_in_either(array), array.nbytes)
-        if plan is None:
-            for number, block in enumerate(self.variant["output_blocks"]):
-                if block is None:
-                    size = (
-                        math.prod(self._shape(number, sizes)) * self.outputs[number].dtype.itemsize
-                    )
-                    arena.reserve("tensor", len(arrays) + number, size)
-            drawn = {self.variant["sizes"][at]: draw() for at, draw in self._drawn}
-            plan = arena.make_plan(dict.fromkeys(self.variant["sizes"], 0) | sizes | drawn)
-            if not (plan.begun or drawn):  # Otherwise the next call's launches may differ.
-                if len(arena.plans) >= _MOST_PLANS:
-                    del arena.plans[next(iter(arena.plans))]
-                plan.replay, arena.plans[shapes] = device.record(plan.remaining), plan
+        plan = plan or self._plan(arena, sizes, shapes)
         if plan.replay:
             plan.replay()
         else:
             device.launch(plan.remaining)
         arena.check_indices(plan.sizes)
         return plan
+
+    def _plan(self, arena: Arena, sizes: dict[str, int], key: object) -> Plan:
+        for number, spec in enumerate(self.outputs):
+            if self.variant["output_blocks"][number] is None:
+                size = math.prod(self._shape(number, sizes)) * spec.dtype.itemsize
+                arena.reserve(*self._place(number), size)
+        drawn = {self.variant["sizes"][at]: draw() for at, draw in self._drawn}
+        plan = arena.make_plan(dict.fromkeys(self.variant["sizes"], 0) | sizes | drawn)
+        if not (plan.begun or drawn):  # Otherwise the next call's launches may differ.
+            if len(arena.plans) >= _MOST_PLANS:
+                del arena.plans[next(iter(arena.plans))]
+            plan.replay, arena.plans[key] = arena.device.record(plan.remaining), plan
+        return plan
+
+    def _place(self, output: int) -> tuple[str, int]:
+        block = self.variant["output_blocks"][output]
+        return ("tensor", len(self.inputs) + output) if block is None else ("block", block)
 
     def _shape(self, output: int, sizes: dict[str, int]) -> tuple[int, ...]:
         return tuple(max(dims.evaluate(size, sizes), 0) for size in self._output_shapes[output])
@@ -160,11 +164,7 @@ class DeviceModel(NativeModel):
         for number, spec in enumerate(self.outputs):
             if spec.name not in there and results[spec.name] is None:
                 results[spec.name] = np.empty(shapes[spec.name], spec.dtype)
-            block, into = (
-                self.variant["output_blocks"][number],
-                there.get(spec.name, results[spec.name]),
-            )
-            place = ("tensor", len(self.inputs) + number) if block is None else ("block", block)
-            arena.device.copy(address_in_either(into), arena.address(*place), into.nbytes)
+            into, source = there.get(spec.name, results[spec.name]), self._place(number)
+            arena.device.copy(address_in_either(into), arena.address(*source), into.nbytes)
         arena.device.finish()
         return results

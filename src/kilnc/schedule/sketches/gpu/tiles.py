@@ -104,7 +104,7 @@ def stagings(problem: Problem, tile: Tile, room: int) -> list[Staging]:
 
 
 def cycles(problem: Problem, tile: Tile, staging: Staging, gpu: Gpu) -> float:
-    """A step needs its busiest unit, and waits for its copy. Other blocks hide most of the lesser."""
+    """A step needs its busiest unit, and waits for its copy. The longer hides most of the other."""
     terms, size, warps = staging.terms, problem.operand_bytes, tile.down * tile.across
     rate = _TENSOR_WORDS * problem.dot.group if problem.dot else _SCALAR_PRODUCTS
     copied = (tile.rows + tile.columns) * terms * size
