@@ -28,7 +28,7 @@ def client():
 
 
 def test_workers_with_another_cpu_are_not_used(client, monkeypatch):
-    monkeypatch.setattr(cluster, "host_processor", lambda: "an abacus")
+    monkeypatch.setattr(cluster, "processor_for", lambda target: "an abacus")
     target = task_of(matmul()).target
     with (
         pytest.warns(kilnc.KilnWarning, match="is not used: its CPU is"),

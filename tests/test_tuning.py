@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -138,14 +139,15 @@ def test_the_cost_model_learns_an_order_that_it_was_not_shipped_with():
 def test_the_search_follows_a_users_cost_model():
     column = kilnc.tuning.EXTENDED_FEATURE_NAMES.index("accumulators")
 
-    class Frugal:
-        def predict(self, features):
-            return [-rows[:, column].max() for rows in features]
+    def accumulators_chosen(sign):
+        model = SimpleNamespace(
+            predict=lambda features: [sign * x[:, column].max() for x in features]
+        )
+        chosen = Search(task_of(matmul(64, 256, 128)), random.Random(0)).propose(bench, model, 6)
+        return np.median([np.prod(one.choices[":c.sums.tile"]) for one in chosen])
 
-    search = Search(task_of(matmul(64, 256, 128)), random.Random(0))
     with closing(Bench()) as bench:
-        chosen = search.propose(bench, Frugal(), 6)
-    assert np.median([np.prod(one.choices[":c.sums.tile"]) for one in chosen]) <= 3
+        assert 2 * accumulators_chosen(-1) <= accumulators_chosen(1)
 
 
 def test_the_scheduler_goes_where_the_time_is_until_that_stops_paying():
