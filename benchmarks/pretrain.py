@@ -1,4 +1,4 @@
-"""Remake the cost model that kilnc ships, from trials of made-up layers on this machine.
+"""Remake the cost model that kilnc ships for this design of CPU, from trials of made-up layers.
 
 None of them is taken from the suite. Trials go on record, so a second run adds to the first.
 """
@@ -24,7 +24,7 @@ from kilnc.tuning.tasks import Task
 
 _MODEL_BYTES = 100 << 20  # Weights are as cold as in a model of this size.
 _ROUNDS = 500
-_TOKENS = (96, 160, 400, 700, 1100)
+_TOKENS = (96, 160, 400, 700, 1100, 1800)
 
 
 class ByLot:
@@ -55,6 +55,9 @@ def layer(kind: str, lots: random.Random) -> onnx.ModelProto:
     side, channels = lots.choice([(8, 640), (12, 320), (16, 224), (24, 160), (40, 80), (64, 48)])
     filters, stride = channels * lots.choice([1, 2, 4, 8]) // 2, lots.choice([1, 1, 2])
     heads, tokens, width = lots.choice([4, 8]), lots.choice(_TOKENS), lots.choice([32, 48, 80])
+    if kind == "wide":  # Its weights fit in no cache.
+        rows, depth = lots.choice([1, 24, 64, 100, 150]), lots.choice([320, 512, 640, 896])
+        return model("y = MatMul(x, w)", [rows, depth], w=[depth, lots.randrange(6000, 36000)])
     if kind == "dense":
         body = f"p = MatMul(x, w) s = Add(p, b) y = {lots.choice(['Identity', 'Gelu'])}(s)"
         return model(body, [rows, depth], w=[depth, columns], b=[columns])
@@ -76,6 +79,7 @@ def layer(kind: str, lots: random.Random) -> onnx.ModelProto:
 def tasks(count: int) -> Iterator[Task]:
     """Of each layer its heaviest kernel. Some are for AVX2, and some in int8."""
     kinds = ["dense", "pointwise", "window", "attention", "dense", "depthwise", "window", "norm"]
+    kinds += ["wide", "attention", "pointwise"]
     for number in range(count):
         lots, kind = random.Random(number), kinds[number % len(kinds)]
         proto = layer(kind, lots)
@@ -105,7 +109,7 @@ def sample(session: Session, task: Task, trials: int) -> Search:
 def main() -> None:
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("--records", type=Path, required=True)
-    options.add_argument("--kernels", type=int, default=160)
+    options.add_argument("--kernels", type=int, default=264)
     options.add_argument("--trials", type=int, default=40, help="for each kernel")
     arguments, searches = options.parse_args(), []
     settings = Options(1, arguments.records, cost_model=ByLot())

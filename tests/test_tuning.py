@@ -21,7 +21,7 @@ from kilnc import te
 from kilnc.job import Job
 from kilnc.kernels.records import Records, Trial, Winner, Winners, cpu_key, kernel_key
 from kilnc.report.feeds import made_up_feeds
-from kilnc.tuning import BoostedTrees, measuring, models, space, tune_kernel
+from kilnc.tuning import BoostedTrees, cost_model, measuring, models, space, tune_kernel
 from kilnc.tuning.bench import Bench
 from kilnc.tuning.measuring import Outcome
 from kilnc.tuning.operands import Operands
@@ -134,6 +134,18 @@ def test_the_cost_model_learns_an_order_that_it_was_not_shipped_with():
     model, held_out = BoostedTrees(), slice(60, None)
     model.update(features[:60], throughputs[:60], np.zeros(60, int))
     assert np.corrcoef(model.predict(features[held_out]), throughputs[held_out])[0, 1] > 0.6
+
+
+def test_a_cpu_with_no_model_of_its_own_gets_the_mean_of_those_shipped(monkeypatch):
+    features = [one.features for one in samples(task_of(matmul(64, 256, 128)), 8)]
+
+    def scores(design):
+        monkeypatch.setattr(cost_model.llvm, "get_host_cpu_name", lambda: design)
+        return BoostedTrees().predict(features)
+
+    each = [scores(path.name.removesuffix(".json.gz")) for path in cost_model.PRETRAINED.iterdir()]
+    assert not np.allclose(each[0], each[1])
+    assert np.allclose(scores("abacus"), np.mean(each, axis=0))
 
 
 def test_the_search_follows_a_users_cost_model():

@@ -68,11 +68,11 @@ class Caller(ABC):
     def of(task: Task, kernel: Kernel, operands: Operands, sizes: Mapping[str, int]) -> Caller:
         return (_OnGpu if kernel.target.gpu else _OnCpu)(task, kernel, operands, sizes)
 
-    def run(self) -> None:
-        """Into the operands' outputs."""
+    def run(self) -> float:
+        """Into the operands' outputs. Gives roughly the kernel's seconds, or 0 if not known."""
         for output in self._operands.outputs:
             output.view(np.uint8)[...] = _FILLER
-        self._call()
+        return self._call()
 
     def _with_cold_weights(self, addresses: list[int]) -> Iterator[list[int]]:
         addresses = list(addresses)
@@ -82,7 +82,7 @@ class Caller(ABC):
             yield addresses
 
     @abstractmethod
-    def _call(self) -> None: ...
+    def _call(self) -> float: ...
 
     @abstractmethod
     def turn(self) -> float:
@@ -96,18 +96,19 @@ class _OnCpu(Caller):
         self._addresses = [buffer.ctypes.data for buffer in self._buffers]
         self._scratch = dims.evaluate(kernel.needs.scratch_bytes(kernel.target.threads), sizes)
 
-    def _words(self, addresses: list[int]) -> bytes:
-        return np.array(addresses + self._sizes, np.uint64).tobytes()
+    def _timed(self, addresses: list[int]) -> float:
+        arguments = np.array(addresses + self._sizes, np.uint64).tobytes()
+        start = time.perf_counter()
+        self._launcher.launch(arguments, self._scratch)
+        return time.perf_counter() - start
 
-    def _call(self) -> None:
-        self._launcher.launch(self._words(self._addresses), self._scratch)
+    def _call(self) -> float:
+        return self._timed(self._addresses)
 
     def turn(self) -> float:
         calls, times = self._with_cold_weights(self._addresses), list[float]()
         while sum(times) < _TURN_SECONDS:
-            arguments, start = self._words(next(calls)), time.perf_counter()
-            self._launcher.launch(arguments, self._scratch)
-            times.append(time.perf_counter() - start)
+            times.append(self._timed(next(calls)))
         return statistics.median(times)
 
 
@@ -122,8 +123,9 @@ class _OnGpu(Caller):
         self._own = self.device.allocate(8 * FAULT_WORDS), self._launcher.scratch(self._sizes)
         self._count = 1
 
-    def _call(self) -> None:
+    def _call(self) -> float:
         self._launcher.run(self._buffers, self._sizes, has_gaps=True)
+        return 0  # Most of the time went on copies.
 
     def turn(self) -> float:
         calls = self._with_cold_weights([memory.address for memory in self._copies])

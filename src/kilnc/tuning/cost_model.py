@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
+from llvmlite import binding as llvm
 
 from kilnc.dtypes import Array
 from kilnc.tuning.extras import require
 from kilnc.tuning.features import EXTENDED_FEATURE_NAMES
 
-PRETRAINED = Path(__file__).with_name("pretrained.json.gz")
+PRETRAINED = Path(__file__).with_name("pretrained")  # A model for each design of CPU.
 
 _SETTINGS = {
     "max_depth": 6,
@@ -44,29 +45,30 @@ class CostModel(Protocol):
 class BoostedTrees:
     """Scores each row, and sums them for a program.
 
-    What it learns from this machine's trials is added to what it was shipped with.
+    What it learns from this machine's trials is added to what it was shipped with: the model of
+    this CPU's design, or for want of that the mean of all.
     """
 
     def __init__(self, pretrained: bool = True, rounds: int = 30, seed: int = 0) -> None:
         self._xgboost, self._rounds, self._seed = require("xgboost", "tune"), rounds, seed
-        self._prior, self._learned, self._programs = None, None, 0
-        if pretrained:
-            content = bytearray(gzip.decompress(PRETRAINED.read_bytes()))
-            self._prior = self._xgboost.Booster({"nthread": 1}, model_file=content)
+        self._priors = [self._read(path) for path in _shipped()] if pretrained else []
+        self._learned: list[Any] = []  # None yet, or one.
+        self._programs = 0
 
-    def _scores(self, booster: Any, rows: Array) -> Array:
-        return np.zeros(len(rows)) if booster is None else np.asarray(booster.inplace_predict(rows))
+    def _read(self, path: Path) -> Any:
+        content = bytearray(gzip.decompress(path.read_bytes()))
+        return self._xgboost.Booster({"nthread": 1}, model_file=content)
 
     def predict(self, features: Sequence[Array]) -> Array:
         rows, programs = _stacked(features)
-        scores = self._scores(self._prior, rows) + self._scores(self._learned, rows)
+        scores = _mean_scores(self._priors, rows) + _mean_scores(self._learned, rows)
         return np.bincount(programs, scores, len(features))
 
     def update(self, features: Sequence[Array], throughputs: Array, task_ids: Array) -> None:
         if len(features) < max(_FEWEST_PROGRAMS, self._programs * _GROWTH):
             return
         self._programs, (rows, programs) = len(features), _stacked(features)
-        prior = np.bincount(programs, self._scores(self._prior, rows), len(features))
+        prior = np.bincount(programs, _mean_scores(self._priors, rows), len(features))
         tasks, sizes = np.unique(task_ids, return_inverse=True)[1], np.bincount(programs)[programs]
 
         def objective(scores: Array, _: Any) -> tuple[Array, Array]:
@@ -81,11 +83,24 @@ class BoostedTrees:
 
         table = self._xgboost.QuantileDMatrix(rows, max_bin=_SETTINGS["max_bin"], nthread=1)
         settings = {**_SETTINGS, "seed": self._seed}
-        self._learned = self._xgboost.train(settings, table, self._rounds, obj=objective)
+        self._learned = [self._xgboost.train(settings, table, self._rounds, obj=objective)]
 
     def save_as_pretrained(self) -> None:
-        assert self._prior is None and self._learned is not None
-        PRETRAINED.write_bytes(gzip.compress(self._learned.save_raw("json"), mtime=0))
+        assert self._learned and not self._priors
+        _own_path().write_bytes(gzip.compress(self._learned[0].save_raw("json"), mtime=0))
+
+
+def _own_path() -> Path:
+    return PRETRAINED / f"{llvm.get_host_cpu_name()}.json.gz"
+
+
+def _shipped() -> list[Path]:
+    return [own] if (own := _own_path()).exists() else sorted(PRETRAINED.glob("*.json.gz"))
+
+
+def _mean_scores(boosters: list[Any], rows: Array) -> Array:
+    total = sum((booster.inplace_predict(rows) for booster in boosters), np.zeros(len(rows)))
+    return np.asarray(total / max(len(boosters), 1))
 
 
 def _stacked(features: Sequence[Array]) -> tuple[Array, Array]:

@@ -17,10 +17,12 @@ from kilnc.tuning.callers import Caller
 from kilnc.tuning.operands import Operands
 from kilnc.tuning.tasks import Task, receive
 
+_HOPELESS = 1.5
 # Pairs of turns, seconds, and the ratio above which a candidate is not worth more of either.
-_STAGES = ((1, 0.002, 1.5), (3, 0.015, 1.04), (10, 0.06, 0))
+_STAGES = ((1, 0.002, _HOPELESS), (3, 0.015, 1.04), (10, 0.06, 0))
 # After so many times a stage's seconds, one more pair is enough: long calls vary less.
 _PATIENCE = 6
+_LONG_SECONDS = 0.02  # In a call of this length, it hardly matters what the caches held before.
 
 
 @dataclass(frozen=True)
@@ -62,10 +64,13 @@ def measure(message: bytes, schedule: str) -> Outcome:
     task = receive(message)
     kernel, seconds, ratios = task.kernel(json.loads(schedule)), 0.0, []
     for sizes, (operands, untuned, expected) in zip(task.sizes, _yardsticks(task), strict=True):
-        (caller := Caller.of(task, kernel, operands, sizes)).run()
+        own = (caller := Caller.of(task, kernel, operands, sizes)).run()
         if difference := operands.difference(expected):
             return Outcome("wrong", detail=difference)
-        own, ratio = _take_turns(caller, untuned)
+        # The call that was checked is timing enough for one that is both long and slow.
+        seems_slow = own > max(_LONG_SECONDS, _HOPELESS * _usual_seconds(task))
+        if not (seems_slow and (ratio := own / untuned.turn()) > _HOPELESS):
+            own, ratio = _take_turns(caller, untuned)
         seconds += own
         ratios.append(ratio)
     return Outcome("ok", seconds, statistics.geometric_mean(ratios))

@@ -35,10 +35,7 @@ class Level:
     mean: float  # Over all tiles.
     prefetches: int = 0
     touched: dict[Buffer, list[float]] = field(default_factory=lambda: defaultdict(list))
-
-    @property
-    def touched_bytes(self) -> float:
-        return sum(sum(counts) * buffer.dtype.bytes for buffer, counts in self.touched.items())
+    touched_bytes: float = 0
 
 
 @dataclass(frozen=True)
@@ -145,6 +142,7 @@ class _Walk:
         for access in accesses:
             for level, elements in zip(levels, access.elements, strict=True):
                 level.touched[access.buffer].append(elements)
+                level.touched_bytes += elements * access.buffer.dtype.bytes
         elements = _value(store.buffer.elements, self.sizes)
         return Site(store, levels, accesses, self.allocations.get(store.buffer, 0), elements, share)
 
