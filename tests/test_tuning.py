@@ -236,16 +236,17 @@ def test_a_record_keeps_products_apart_from_what_follows_them():
 
 def test_two_tuners_share_a_database_and_lose_nothing_when_stopped(tmp_path):
     (tmp_path / "m.onnx").write_bytes(encoder(1).SerializeToString())
-    records, line = (
-        Records(tmp_path / "db"),
-        "-m kilnc tune m.onnx --budget 600 --records db --seed",
-    )
+    records = Records(tmp_path / "db")
+    line = "-m kilnc tune m.onnx --budget 600 --records db --seed"
+    # A shell's background jobs ignore Ctrl-C, and their children would inherit that.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     tuners = [
         subprocess.Popen(
             [sys.executable, *line.split(), seed], cwd=tmp_path, stderr=subprocess.PIPE
         )
         for seed in "12"
     ]
+    signal.signal(signal.SIGINT, handler)
     try:
         while not records.path.exists() or len(seen := records.read(Trial)) < 8:
             assert all(tuner.poll() is None for tuner in tuners)
