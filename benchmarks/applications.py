@@ -99,6 +99,12 @@ def vision(family: str, task: str, folder: Path, **options: object) -> Applicati
         from suite import Model
 
         network = build_network(Model(family, f"{family}Config", family + task, options=options))
+        for module in network.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.reset_parameters()
+                module.momentum = 1.0
+        # With no real statistics in its batch norms, the activations would vanish.
+        network.train()(torch.from_numpy(feeds["pixel_values"]))
         torch.onnx.export(
             FirstOutput(network, tuple(feeds)).eval(),
             ((torch.from_numpy(feeds["pixel_values"]),),),

@@ -35,7 +35,7 @@ _, path, feeds, output = sys.argv
 feeds = dict(numpy.load(feeds))
 """
 COLD = """import contextlib, kilnc
-kilnc.compile, kilnc.register_estimator  # These import the compiler.
+kilnc.compile, kilnc.tune  # These import the compiler.
 start = time.perf_counter()
 model = kilnc.compile(path, threads=2)
 model.run(feeds)
