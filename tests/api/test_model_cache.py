@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import onnx
@@ -26,13 +27,7 @@ def compiles(tmp_path, monkeypatch):
     monkeypatch.delenv("KILNC_CACHE_MODELS")
     counted, run = [], job.Job.run
     monkeypatch.setattr(job.Job, "run", lambda *x, **k: counted.append(1) or run(*x, **k))
-    yield counted
-    settle()
-
-
-def settle():
-    for writer in list(model_cache._writers.values()):
-        writer.join()
+    return counted
 
 
 def scaling(factor, columns=400):
@@ -76,7 +71,6 @@ def test_a_file_that_keeps_its_size_and_time_is_not_taken_for_the_old(is_externa
         for file in tmp_path.glob("m.*"):
             os.utime(file, (0, 0))
         assert first(kilnc.compile(path)) == 10 * factor
-        settle()
 
 
 def test_a_file_that_changes_during_its_compile_is_not_cached(tmp_path, monkeypatch):
@@ -87,7 +81,6 @@ def test_a_file_that_changes_during_its_compile_is_not_cached(tmp_path, monkeypa
             model_cache.CacheEntry, "load", lambda *x: onnx.save(scaling(3), path) or load(*x)
         )
         assert first(kilnc.compile(path)) == 30
-        settle()
     onnx.save(scaling(2), path)
     assert first(kilnc.compile(path)) == 20
 
@@ -100,7 +93,6 @@ def test_each_option_is_in_the_key(tmp_path, compiles):
             kilnc.compile(scaling(2), **{"threads": 2, **one})
     distinct = len(compiles)
     assert distinct == len(options) - (thread_count(2) == 1)
-    settle()
     Records().prepare()
     kilnc.compile(scaling(2), threads=2)
     assert len(compiles) == distinct + 1
@@ -123,9 +115,7 @@ def test_the_cache_stays_within_its_limit(monkeypatch):
     monkeypatch.setenv("KILNC_CACHE_LIMIT", "3MB")
     for factor in range(6):
         kilnc.compile(scaling(factor, 50_000))
-        settle()
     kilnc.compile(scaling(1, 500_000))
-    settle()
     assert 800_000 < sum(entry.bytes for entry in cache.entries()) <= 3_000_000
 
 
@@ -151,3 +141,11 @@ def test_a_hit_with_a_fallback_warns_again(compiles):
             assert_close(first(kilnc.compile(proto)), np.float32(2))
         counts.append(len(compiles))
     assert counts[0] == counts[1]
+
+
+def test_nothing_is_written_after_compile_returns(tmp_path):
+    """A program may delete its cache folder straight away."""
+    threads = threading.enumerate()
+    kilnc.compile(scaling(2))
+    assert threading.enumerate() == threads
+    assert len(list((tmp_path / "cache" / "models").iterdir())) == 2

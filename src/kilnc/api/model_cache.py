@@ -11,7 +11,6 @@ import contextlib
 import hashlib
 import json
 import os
-import threading
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -37,8 +36,6 @@ _NOT_CACHEABLE = AttributeError, KilnError, OSError, TypeError, ValueError
 _DEFAULT_OPTIONS: dict[str, Any] = {"target": "host", "precision": "f32"} | dict.fromkeys(
     ("shapes", "threads", "backends", "estimator", "records", "feeds", "values")
 )
-
-_writers: dict[str, threading.Thread] = {}  # By key.
 
 
 class Facts(TypedDict):
@@ -73,8 +70,6 @@ class CacheEntry:
 
     def load(self, compile_again: Callable[[Any], Model]) -> Model | None:
         """A damaged entry counts as a missing one."""
-        if writer := _writers.get(self.key):
-            writer.join()
         if (found := cache.fetch(self.key, _SECTION)) is None:
             return None
         facts: Facts = found[0]
@@ -102,25 +97,16 @@ class CacheEntry:
         return False
 
     def store(self, model: Model, facts: Facts, full_key: str) -> None:
-        """In a thread, since the caller need not wait for it. The program's exit does."""
-
-        def write() -> None:
-            with contextlib.suppress(*_NOT_CACHEABLE):
-                if self.is_current(facts, full_key):
-                    (path := cache.path_of(full_key, _SECTION)).parent.mkdir(
-                        parents=True, exist_ok=True
-                    )
-                    model._write(path, durable=False)
-                    cache.store(self.key, facts, b"", _SECTION)
-                    cache.keep_within_limit(full_key, path.stat().st_size)
-            _writers.pop(self.key, None)
-
         sections = (part for native in model.natives for part in native.artifact.sections)
-        if sum(map(len, sections)) <= cache.size_limit() // 2:
-            _writers[self.key] = writer = threading.Thread(
-                target=write, name="kilnc-cache", daemon=False
-            )
-            writer.start()
+        if sum(map(len, sections)) > cache.size_limit() // 2:
+            return
+        with contextlib.suppress(*_NOT_CACHEABLE):
+            if self.is_current(facts, full_key):
+                path = cache.path_of(full_key, _SECTION)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                model._write(path, durable=False)
+                cache.store(self.key, facts, b"", _SECTION)
+                cache.keep_within_limit(full_key, path.stat().st_size)
 
 
 @dataclass
