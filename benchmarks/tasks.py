@@ -63,7 +63,7 @@ def _images(folder: Path) -> Task:
     return Task("top-1", calibration, lambda run: _top1(run, read(scored)))
 
 
-def _rows(path: Path) -> list[dict[str, str]]:
+def rows_of(path: Path) -> list[dict[str, str]]:
     with path.open(encoding="utf-8-sig", newline="") as file:
         return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
 
@@ -82,7 +82,7 @@ def _tokenizer(model: Model) -> Callable[[str], Feeds]:
 def _sentences(
     tokenize: Callable[[str], Feeds], folder: Path, count: int | None = CALIBRATION_SAMPLES
 ) -> list[Feeds]:
-    return [tokenize(row["sentence"]) for row in _rows(folder / "sst2-train-2000.tsv")[:count]]
+    return [tokenize(row["sentence"]) for row in rows_of(folder / "sst2-train-2000.tsv")[:count]]
 
 
 def training_sentences(model: Model, folder: Path) -> list[Feeds]:
@@ -90,13 +90,13 @@ def training_sentences(model: Model, folder: Path) -> list[Feeds]:
 
 
 def _sentiment(model: Model, folder: Path) -> Task:
-    tokenize, rows = _tokenizer(model), _rows(folder / "sst2-dev.tsv")
+    tokenize, rows = _tokenizer(model), rows_of(folder / "sst2-dev.tsv")
     scored = [(tokenize(row["sentence"]), int(row["label"])) for row in rows]
     return Task("SST-2", _sentences(tokenize, folder), lambda run: _top1(run, scored))
 
 
 def _similarity(model: Model, folder: Path) -> Task:
-    tokenize, rows = _tokenizer(model), _rows(folder / "stsb-test.tsv")
+    tokenize, rows = _tokenizer(model), rows_of(folder / "stsb-test.tsv")
 
     def embedding(run: Run, sentence: str) -> np.ndarray:
         feeds = tokenize(sentence)

@@ -12,9 +12,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from applications import APPLICATIONS, Feeds
 from suite import DEFAULT_FOLDER, Model, select
 
 import kilnc
@@ -35,17 +37,27 @@ def shapes_of(entry: Model) -> dict[str, tuple[int, ...]]:
     return {name: array.shape for name, array in entry.feeds().items()}
 
 
+def subjects(arguments: argparse.Namespace) -> Iterator[tuple[str, Path, Feeds, dict | None]]:
+    """The suite's models have fixed shapes, and the applications' keep their dynamic ones."""
+    if arguments.applications:
+        for name in arguments.models or APPLICATIONS:
+            yield name, *APPLICATIONS[name](arguments.folder), None
+        return
+    for entry in select(arguments.models):
+        yield entry.name, entry.path(arguments.folder), entry.feeds(), shapes_of(entry)
+
+
 def tune_models(arguments: argparse.Namespace) -> None:
     """Times each tuned model against a fresh untuned compile, apart from the tuner's own check."""
     print("| Model | Seconds | Trials | Found | Kept, raced again |\n|---|---|---|---|---|")
-    for entry in select(arguments.models):
-        path, feeds, start = entry.path(arguments.folder), entry.feeds(), time.monotonic()
+    for name, path, feeds, shapes in subjects(arguments):
+        start = time.monotonic()
         with tempfile.TemporaryDirectory() as folder:
             records = arguments.records or Path(folder, "records")
             result = kilnc.tune(
                 path,
                 arguments.budget,
-                shapes_of(entry),
+                shapes,
                 records=records,
                 feeds=feeds,
                 from_chooser=not arguments.no_chooser,
@@ -53,11 +65,11 @@ def tune_models(arguments: argparse.Namespace) -> None:
         seconds = time.monotonic() - start
         models = {
             "tuned": result.model,
-            "untuned": kilnc.compile(path, shapes_of(entry), records=UNTUNED),
+            "untuned": kilnc.compile(path, shapes, records=UNTUNED),
         }
-        calls = {name: lambda one=one, feeds=feeds: one.run(feeds) for name, one in models.items()}
+        calls = {key: partial(model.run, feeds) for key, model in models.items()}
         kept = benchmark(calls, arguments.rounds).speedup("tuned", over="untuned")
-        cells = entry.name, f"{seconds:.0f}", result.trials, f"{result.found_speedup:.2f}"
+        cells = name, f"{seconds:.0f}", result.trials, f"{result.found_speedup:.2f}"
         print("| " + " | ".join(map(str, cells)) + f" | {kept:.2f} |", flush=True)
 
 
@@ -128,6 +140,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*")
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER)
+    parser.add_argument("--applications", action="store_true", help="in place of the suite")
     parser.add_argument("--budget", type=float, default=120)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--records", type=Path, help="default: an empty database for each model")

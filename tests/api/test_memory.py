@@ -2,11 +2,13 @@
 
 import gc
 
+import numpy as np
 import onnx
 from llvmlite.binding import ffi
 
 import kilnc
 from kilnc.base import dims
+from tests.support.models import Builder
 
 MODEL = onnx.parser.parse_model("""
     <ir_version: 10, opset_import: ["": 20]>
@@ -42,3 +44,19 @@ def test_every_pass_manager_and_context_is_disposed_of(monkeypatch, tmp_path):
     kilnc.compile(MODEL)
     for create, dispose in pairs:
         assert calls.count(create) == calls.count(dispose) > 0
+
+
+def test_a_large_output_reuses_memory_only_once_that_is_dropped():
+    b = Builder()
+    model = kilnc.compile(b.model(b.Expand(b.input("x", (1,)), np.array([9 << 20]))))
+
+    def filled(value):
+        return next(iter(model.run({"x": np.full(1, value, np.float32)}).values()))
+
+    view = filled(1)[5:]
+    address = (second := filled(2)).ctypes.data
+    del second
+    third = filled(3)
+    assert third.ctypes.data == address
+    assert (view == 1).all()
+    assert (third == 3).all()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kilnc
-from kilnc.base import dims, target
+from kilnc.base import dims
 from kilnc.compiler.job import Job
 from kilnc.ir.program import Reserve
 from tests.support.models import (
@@ -134,16 +134,6 @@ def test_a_variant_that_is_not_taken_reserves_nothing():
     reserved = (x.bytes for x in Job.of(proto).run().program.instructions if isinstance(x, Reserve))
     sizes = {"m": 11000, "k": 8, "n": 11000, "#threads": 2}
     assert dims.evaluate(dims.total(reserved), sizes) < 1 << 20
-
-
-def test_a_product_too_deep_for_the_cache_is_cut():
-    host = target.find_target()
-    depth = host.level2_bytes // host.vector_bytes // 2 + 7
-    b = Builder()
-    x = b.input("x", ("n", depth))
-    proto = b.model(b.Relu(b.Add(b.MatMul(x, normal(random, depth, 5)), FIVE)))
-    assert_matches_reference(proto, {"x": normal(random, 3, depth)})
-    assert len(Job.of(proto).run().calls) == 5
 
 
 def test_a_slice_to_a_far_end_takes_no_more_memory_than_it_has_elements():

@@ -35,7 +35,7 @@ def test_a_transformer_layer_fuses_and_equal_layers_share_kernels():
     short, long = (kilnc.compile(encoder(layers)) for layers in (2, 5))
     assert len(short.variant["kernels"]) == len(long.variant["kernels"])
     kernels = launches(short)
-    assert sum(kernel.count("matmul") == 2 and "softmax" in kernel for kernel in kernels) == 2
+    assert sum({"matmul", "attend"} <= {*kernel} for kernel in kernels) == 2
     assert sum(kernel.count("mean") == 2 for kernel in kernels) == 5
     assert kernels.count(["matmul", "add", "gelu"]) == 2
 
@@ -208,7 +208,9 @@ def test_winograd_convolution(batch, height, width, pads, level):
     sizes = [[own.get(size, size) for size in (batch, 131, height, width)] for own in shapes]
     feeds = ({"x": normal(random, *shape)} for shape in sizes)
     kernels = launches(assert_matches_reference(b.model(y), *feeds, target=level))
-    assert height == 3 or ["winograd_result", "add", "relu"] in kernels
+    assert height == 3 or any(
+        [f"{x}_result", "add", "relu"] in kernels for x in ("winograd", "line")
+    )
 
 
 @pytest.mark.parametrize("token", [0, -1])
@@ -221,7 +223,7 @@ def test_a_classifier_runs_its_last_layer_on_one_token(token):
     model = assert_matches_reference(proto, tokens(1, 1), tokens(3, 17), tolerance=1e-4)
     shapes = [step["shape"] for step in model.variant["steps"] if step["kind"] == "launch"]
     assert ["batch", 1, 64] in shapes
-    assert ["batch", "length", 64] not in shapes
+    assert shapes.count(["batch", "length", 64]) == 1, "only the keys and values, side by side"
     with pytest.raises(kilnc.InputError, match=r"'pick'.*out of range"):
         model.run({name: array[:, :0] for name, array in tokens(1, 1).items()})
 

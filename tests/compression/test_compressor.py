@@ -41,7 +41,7 @@ def test_an_old_transformer_keeps_its_dynamic_dimensions_and_its_fused_attention
     result = kilnc.compress(proto, feeds, [{"methods": {"input": method}}])
     assert result.model.ByteSize() < proto.ByteSize() / 2
     model = kilnc.compile(result.model)
-    assert sum(one.count("matmul") == 2 and "softmax" in one for one in launches(model)) == 2
+    assert sum({"matmul", "attend"} <= {*one} for one in launches(model)) == 2
     unseen = tokens(3, 33)
     assert relative_error(run(model, unseen), reference(proto, unseen)) < 0.05
     assert relative_error(run(model, unseen), reference(result.model, unseen)) < 0.02

@@ -14,6 +14,7 @@ from kilnc.runtime.models.model import Feeds
 
 if TYPE_CHECKING:
     from kilnc.compiler.onnx import ModelSource
+    from kilnc.compiler.onnx.inputs import Shapes
     from kilnc.compiler.records import RecordsPath
     from kilnc.partition import Estimator
 
@@ -32,6 +33,8 @@ def compile(
     *,
     feeds: Feeds | None = None,
     values: Mapping[str, Any] | None = None,
+    at: Sequence[Shapes] | Shapes | None = None,
+    padding: str | None = None,
 ) -> Model:
     """Compile an ONNX model to native code, or load it from the cache if that has been done.
 
@@ -56,6 +59,10 @@ def compile(
             rank, or one name for different lengths, it is compiled to accept these.
         values: Pins inputs, such as `{"sr": 16000}`: they are compiled in as constants. A call may
             leave them out, or feed the same values.
+        at: The input shapes that matter most, or a list of such. Kernels are scheduled for them,
+            and their dimensions stay dynamic.
+        padding: A `[batch, length]` input, such as `"attention_mask"`. Where it is 0, tokens are
+            not computed, and their outputs are 0.
 
     Raises:
         KilnError: The model cannot be read or compiled, or an option is wrong.
@@ -67,7 +74,7 @@ def compile(
         "threads": threads,
     }
     options |= {"backends": backends, "estimator": estimator, "records": records}
-    options |= {"feeds": feeds, "values": values}
+    options |= {"feeds": feeds, "values": values, "at": at, "padding": padding}
     entry = CacheEntry.of(model, options)
     cached = entry and entry.load(partial(_compile, options=options))
     return cached or _compile(model, options, entry)
@@ -89,9 +96,8 @@ def _compile(
         with suppress(OSError):  # The importer will say which file is missing.
             full_key = entry and entry.full_key(files)
         common = (options[name] for name in ("shapes", "target", "precision", "threads", "records"))
-        job = Job.of(
-            source, *common, values=options["values"], examples=shapes_of(options["feeds"])
-        )
+        named = {name: options[name] for name in ("values", "at", "padding")}
+        job = Job.of(source, *common, **named, examples=shapes_of(options["feeds"]))
         selection = BackendSelection.of(options["backends"], options["estimator"], options["feeds"])
         model = compile_job(job, selection, progress)
     is_as_asked = job.bfloat16 or options["precision"] != "bf16"  # If not, it is to warn again.

@@ -34,7 +34,7 @@ _SECTION = "models"
 # Bad arguments are for the compiler to explain.
 _NOT_CACHEABLE = AttributeError, KilnError, OSError, TypeError, ValueError
 _DEFAULT_OPTIONS: dict[str, Any] = {"target": "host", "precision": "f32"} | dict.fromkeys(
-    ("shapes", "threads", "backends", "estimator", "records", "feeds", "values")
+    ("shapes", "threads", "backends", "estimator", "records", "feeds", "values", "at", "padding")
 )
 
 
@@ -139,9 +139,7 @@ def _key(model: Any, options: Mapping[str, Any]) -> str:
     records = cache.default_records() if records is None else Path(records).expanduser()
     tuned = _file_digest(records) if options["records"] or records.exists() else None
     machine = host_processor(), sorted(host_features()), find_targets(options["target"], threads)
-    given = {
-        name: options[name] for name in ("shapes", "target", "precision", "backends", "values")
-    }
+    given = {name: x for name, x in options.items() if name not in ("threads", "records")}
     given["feeds"] = {name: tuple(x.shape) for name, x in dict(options["feeds"] or {}).items()}
     return cache.key_of(_digest(model), content_key(given), tuned, machine)
 

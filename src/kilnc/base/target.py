@@ -18,6 +18,7 @@ from kilnc.base.errors import UnsupportedError
 
 CACHE_LINE = 64
 WORD = 4  # Bytes in a dot instruction's lane. Narrow elements share one.
+_MAX_OWN_CACHE = 32 << 20  # A larger one is spread over a socket, and shared with its other users.
 WARP = 32  # Threads in a GPU's warp.
 
 
@@ -60,7 +61,6 @@ class Core:
     prefetch_streams: int = 8  # Sequential streams that the hardware prefetcher follows with ease.
     level3_bandwidth: int = 32  # Bytes per cycle.
     memory_bandwidth: int = 6  # Bytes per cycle.
-    max_cached_bytes: int = 12 << 20  # Of a result that stays in the L3 cache beside its inputs.
 
 
 @dataclass(frozen=True)
@@ -93,14 +93,21 @@ class Target:
     tune: str = "generic"  # The CPU that LLVM schedules instructions for. Enables no feature.
     level1_bytes: int = 32 << 10
     level2_bytes: int = 512 << 10
+    level3_bytes: int = 32 << 20
     threads: int = 1  # How many share the work. Code is right for any number.
     lane_bytes: int = WORD  # Of the elements that a kernel mostly works on.
+    flushes_subnormals: bool = False  # In sums of products, where Intel's CPUs trap on each.
     gpu: Gpu | None = None
     core: Core = Core()
 
     @property
     def lanes(self) -> int:
         return self.vector_bytes // self.lane_bytes
+
+    @property
+    def max_cached_bytes(self) -> int:
+        """Of a result that stays in the last-level cache beside its inputs."""
+        return min(self.level3_bytes, _MAX_OWN_CACHE) * 3 // 8
 
     def dot(
         self, left: DType, right: DType, result: DType, matrix: bool = False
@@ -276,7 +283,7 @@ def _host_caches() -> dict[str, int]:
             level, kind, size = (
                 (folder / name).read_text().strip() for name in ("level", "type", "size")
             )
-            if level in ("1", "2") and kind != "Instruction":
+            if level in ("1", "2", "3") and kind != "Instruction":
                 sizes[f"level{level}_bytes"] = int(size.removesuffix("K")) << 10
         except (OSError, ValueError):
             continue
@@ -312,6 +319,7 @@ def find_target(name: str = "host", threads: int = 1, dots: Collection[DType] = 
         tune=llvm.get_host_cpu_name(),
         level1_bytes=caches.get("level1_bytes") or target.level1_bytes,
         level2_bytes=caches.get("level2_bytes") or target.level2_bytes,
+        level3_bytes=caches.get("level3_bytes") or target.level3_bytes,
     )
 
 

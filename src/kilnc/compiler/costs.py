@@ -19,6 +19,10 @@ def makespan(tasks: int, each: float, threads: int) -> float:
     return each * (math.ceil(tasks / threads) + (threads > 1) / 2)
 
 
+# Typical values of dynamic dimensions, by role. Others are a batch of 1, or a length of 128.
+TYPICAL_IMAGE_SIDE = 320  # Pixels. Between a classifier's and a detector's. Fitted.
+TYPICAL_SAMPLES = 1 << 14  # Of a waveform: a second of speech. Counted.
+
 # Parallel loops
 MIN_PARALLEL_WORK = 1 << 15  # Operations that cost as much as waking the thread pool. Fitted.
 TASK_WORK = 1 << 12  # Operations in one task of an elementwise kernel. Fitted.
@@ -41,6 +45,7 @@ ROWS_STREAMED_TOGETHER = 4  # Long rows that keep memory busy. Fitted.
 MIN_STRIP_BYTES = 512  # Of a row, above which a column reduction goes by strips. Fitted.
 MAX_STRIP_PAGES = 4  # Of accumulators in a strip, which must stay in the L1 cache. Counted.
 DYNAMIC_STRIP = 1024  # Columns in a strip, where their number is dynamic. Fitted.
+STRIP_START = 512  # Columns that the cache misses at the start of each row are worth. Fitted.
 STRIP_VECTORS = 4  # Accumulator registers in a strip's tile. Fitted.
 
 # Split reductions. These set the order of additions, so none may depend on the number of threads.
@@ -76,23 +81,31 @@ MAX_UNROLLED_EPILOGUE = 12  # Operations that may be repeated for each row of a 
 LEVEL2_SHARE = 0.6  # Of the L2 cache, that a block's operands can count on. Fitted.
 UNPREFETCHED_FACTOR = 3  # Times the cost of weights that no software prefetch covers. Fitted.
 STRIP_STORE_BYTES = 4.0  # Of traffic per result of a depthwise kernel, in narrow strips. Fitted.
+MIN_COPIED_COLUMNS = 64  # That make up for copying an awkward row operand. Counted.
+MAX_UNPACKED_DEPTH = 4  # Rows of an operand that stay in cache at any pitch. Counted.
 PANEL_PACKING_ROWS = 8  # Rows of work that packing a panel is worth. Fitted.
 CHUNK_PACKING_ROWS = 12  # The same for all operands of stages that share a tile. Fitted.
 SHARED_GEMM_ROWS = (12, 24, 48)  # Rows in a shared tile: multiples of most register tiles. Counted.
+KEY_BLOCKS = (192, 96, 128, 256, 384)  # Keys for online softmax, best first. Fitted.
+MAX_UNBLOCKED_KEYS = 256  # Fewer make too few blocks to skip any. Counted.
+DEEP_PANEL_SHARE = 0.75  # Of the L2 cache. A GEMM whose panel is larger goes by blocks. Fitted.
+DEPTH_BLOCKS = (1024, 512, 256, 2048)  # Words of such a GEMM's sum, best first. Fitted.
 SHARED_REDUCTION_ROWS = (1, 2, 4)  # Rows that overlap the latency of their reductions. Fitted.
 
 # Graph rewrites
 WINOGRAD_WEIGHT_BANDWIDTH = 4  # Bytes per cycle and core: a model's weights fit no cache. Fitted.
 WINOGRAD_TRANSFORM_CYCLES = 5  # Per 8-lane vector at each point, in or out. Fitted.
-WINOGRAD_MIN_CHANNELS = (
-    32  # With fewer, the transforms' scalar overhead outweighs the gain. Fitted.
-)
+WINOGRAD_MIN_CHANNELS = 24  # With fewer, scalar work in the transforms outweighs the gain. Fitted.
+WINOGRAD_MIN_SHARE = 0.01  # Of a graph's operations, to be worth three kernels for one. Fitted.
 WINOGRAD_MIN_GAIN = 1.15  # Speed-up that is worth its rounding error and larger weights. Fitted.
-MAX_SPLIT_K_PARTS = 16  # Kernels that one GEMM becomes. Limit.
+MAX_INLINED_MASK = 6  # Operations on each score, to spare storing a mask. Fitted.
 MIN_BFLOAT16_DEPTH = 16  # Terms of a sum that is worth rounding its operands. Fitted.
 MIN_CHANNELS_LAST = 8  # Channels. With fewer, reading planes costs less than a transpose. Fitted.
+SEPARATE_POOLING = 2  # Times as many taps as one axis after another would take. Fitted.
+BRIEF_PRODUCT = 1 << 21  # Multiply-adds for each thread, of which a launch is 1%. Counted.
 SMALL_CONCAT = 1024  # Elements, up to which one kernel beats writing into views. Fitted.
 CONFLICTING_PITCH = 512  # Bytes. Rows at multiples of this fall into few cache sets. Counted.
+STRIP_WEIGHT_SHARE = 0.125  # Of the L2 cache, for weights that each strip reads again. Fitted.
 MAX_FUSED_NODES = 48  # In one kernel. Limit.
 MAX_FUSED_ROW = 1 << 16  # Elements. The stages of longer rows would not stay in cache. Counted.
 
@@ -100,7 +113,7 @@ MAX_FUSED_ROW = 1 << 16  # Elements. The stages of longer rows would not stay in
 MIN_SHARED_OFFSETS = 5  # Calls that differ only in offsets. Fewer each get constant ones. Limit.
 MAX_PLAINLY_PACKED = 1 << 18  # Elements, which scalar loops pack in about a millisecond. Counted.
 COLD_SHARE = 0.05  # Of a graph's estimated time, that may go to compact kernels. Fitted.
-COMPACT_TILE_ROWS = 2  # With four vectors, just enough sums to hide their latency. Counted.
+COMPACT_TILE_ROWS = 4  # Fewer would read each panel faster than the L2 cache can. Fitted.
 
 # GPUs. All are guesses.
 GPU_THREADS = 128  # In a block.

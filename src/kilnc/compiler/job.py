@@ -26,9 +26,10 @@ from kilnc.compiler.onnx import (
     optional_inputs,
     read_source,
 )
-from kilnc.compiler.onnx.inputs import Shapes, checked_shapes
+from kilnc.compiler.onnx.inputs import Shapes, checked_points, checked_shapes
 from kilnc.compiler.onnx.protos import metadata_of
 from kilnc.compiler.onnx.scalar_inputs import scalars_or_vectors
+from kilnc.compiler.onnx.typical_sizes import typical_sizes
 from kilnc.compiler.records import UNTUNED, RecordsPath, Winners
 from kilnc.runtime.arguments.pinned import Pinned, pinned_entries
 from kilnc.runtime.artifacts.manifest import Manifest, Metadata
@@ -51,6 +52,8 @@ class Job:
     # Of the model as it was read. `source` has its corrected declarations.
     original_metadata: Metadata | None = None
     stamp: tuple[int, int] | None = None
+    at: Sequence[Shapes] = ()  # To choose schedules for. Their dimensions stay dynamic.
+    padding: str | None = None  # The input that is 0 for the tokens to skip.
 
     @staticmethod
     def of(
@@ -62,6 +65,8 @@ class Job:
         records: RecordsPath | Winners = None,
         *,
         values: Mapping[str, Any] | None = None,
+        at: Sequence[Shapes] | Shapes | None = None,
+        padding: str | None = None,
         examples: Shapes | None = None,
         is_region: bool = False,
     ) -> Job:
@@ -77,11 +82,12 @@ class Job:
         given = checked_shapes({} if shapes is None else shapes)
         pinned = declarations.pinned_arrays(original, {} if values is None else values)
         given, source = {x: shape for x, shape in given.items() if x not in pinned}, original
+        points = checked_points(original.proto.graph.input, at)
         if not is_region:
             with compiling(), _as_kiln_errors(original.label):
                 source = declarations.corrected(original, given, examples or {}, pinned)
-        job = partial(Job, source, given, pinned=pinned, stamp=original.stamp)
-        job = partial(job, original_metadata=metadata_of(original.proto))
+        job = partial(Job, source, given, pinned=pinned, stamp=original.stamp, at=points)
+        job = partial(job, padding=padding, original_metadata=metadata_of(original.proto))
         narrow = [dtypes.uint8, dtypes.int8] * is_quantized(source.proto)
         narrow += [dtypes.bfloat16] * bfloat16
         levels = find_targets(target, thread_count(threads), narrow)
@@ -112,6 +118,10 @@ class Job:
     def metadata(self) -> Metadata:
         return self.original_metadata or metadata_of(self.source.proto)
 
+    @property
+    def typical(self) -> dict[str, int]:
+        return typical_sizes(self.source.proto.graph, self.at)
+
     def annotate(self, manifest: Manifest, ranks: Mapping[str, int]) -> None:
         """Adds what belongs to the whole model. `ranks` has those of its values that are known."""
         manifest["metadata"] = self.metadata
@@ -138,7 +148,13 @@ class Job:
         with compiling(), dims.memoization_scope(), _as_kiln_errors(self.source.label):
             evaluator = ConstantEvaluator(self.target.threads)
             imported = import_model(
-                self.source, self.shapes, evaluator, values, overridden, may_specialise
+                self.source,
+                self.shapes,
+                evaluator,
+                values,
+                overridden,
+                may_specialise,
+                self.typical,
             )
             made = {
                 job.target.name: pipeline.compile_graph(
@@ -151,6 +167,7 @@ class Job:
                     progress,
                     self.fake_quantize,
                     job.winners,
+                    self.padding,
                 )
                 for job in self.levels
             }

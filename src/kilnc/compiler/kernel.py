@@ -185,7 +185,10 @@ def make_kernel(
                 f"{step} is for a GPU, and the target is {target.name}. To run such a schedule on "
                 "the CPU, use the target 'cuda-emulated'."
             )
-    target = replace(target, lane_bytes=schedule.lane_bytes(definition))
+    sums = (stage.body for stage in definition.stages if isinstance(stage.body, te.Reduce))
+    multiplies = any(body.dtype.is_float and te.factors(body.body) for body in sums)
+    flushes = target.flushes_subnormals and multiplies
+    target = replace(target, lane_bytes=schedule.lane_bytes(definition), flushes_subnormals=flushes)
     return Kernel(definition, chosen or schedule.choose_schedule, target)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
@@ -20,15 +20,19 @@ from kilnc.compiler.graph.bufferize.constants import ConstantEvaluator, pack_wei
 from kilnc.compiler.graph.bufferize.program import Program, build_program
 from kilnc.compiler.graph.choices import GraphChoices
 from kilnc.compiler.graph.fusion.outlining import KernelCall, KernelLibrary
+from kilnc.compiler.graph.padding.packing import pack_tokens
 from kilnc.compiler.graph.quantize import propagation
 from kilnc.compiler.graph.quantize.integer_products import integer_product_rule
 from kilnc.compiler.graph.regions import bottom_up
 from kilnc.compiler.graph.rewriter import rewrite
 from kilnc.compiler.graph.rewrites import algebra, idioms
+from kilnc.compiler.graph.rewrites.attention import recognize_attention
 from kilnc.compiler.graph.rewrites.float16_promotion import promote_float16
 from kilnc.compiler.graph.rewrites.mixed_precision import round_products
+from kilnc.compiler.graph.rewrites.pooling import separate_pooling
+from kilnc.compiler.graph.rewrites.projections import merge_projections_rule
+from kilnc.compiler.graph.rewrites.scans import sum_in_order
 from kilnc.compiler.graph.rewrites.slice_hoisting import hoist_slices
-from kilnc.compiler.graph.rewrites.split_k import split_k_rule
 from kilnc.compiler.graph.rewrites.winograd import winograd_rule
 from kilnc.compiler.kernel import generate_code, runtime_code
 from kilnc.compiler.records import UNTUNED, Winners, kernel_key
@@ -58,11 +62,16 @@ def compile_graph(
     progress: Progress = lambda *_: None,
     fake_quantize: bool = False,
     winners: Winners = UNTUNED,
+    padding: str | None = None,
 ) -> Compilation:
     """With `fake_quantize`, quantized operators run in float, one by one as ONNX defines them."""
     choices = GraphChoices(winners)
-    graph = bottom_up(graph, partial(_optimize, target, bfloat16, fake_quantize, choices))
-    main = outline(graph, KernelLibrary(target, winners), choices)  # Layouts, then fusion.
+    graph = bottom_up(graph, partial(_simplify, target, fake_quantize, choices))
+    if padding is not None:
+        graph = pack_tokens(graph, padding)
+    graph = bottom_up(graph, partial(_choose_algorithms, target, bfloat16, choices))
+    library = KernelLibrary(replace(target, flushes_subnormals=not target.gpu), winners)
+    main = outline(graph, library, choices)  # Layouts, then fusion.
     graph, calls = main.graph, list(main.kernel_calls())
 
     generate_code((call.kernel for call in calls), progress)  # Schedules, loops, and LLVM.
@@ -98,9 +107,7 @@ def compile_graph(
     return Compilation(graph, calls, program, artifact, choices)
 
 
-def _optimize(
-    target: Target, bfloat16: bool, fake_quantize: bool, choices: GraphChoices, graph: Graph
-) -> Graph:
+def _simplify(target: Target, fake_quantize: bool, choices: GraphChoices, graph: Graph) -> Graph:
     graph = promote_float16(graph)
     if not fake_quantize:
         # Early, since the rules below would fold factors into weights that must stay integers.
@@ -109,13 +116,22 @@ def _optimize(
     graph = rewrite(graph, algebra.RULES + idioms.RULES)
     if not fake_quantize:
         graph = rewrite(graph, propagation.ROUNDING_RULES)
-    graph = hoist_slices(graph)
+    return rewrite(hoist_slices(graph), [merge_projections_rule(target, choices)])
+
+
+def _choose_algorithms(
+    target: Target, bfloat16: bool, choices: GraphChoices, graph: Graph
+) -> Graph:
+    """After simplifying, since batch norms fold only into weights that are not yet transformed."""
     if not target.gpu:
-        # After the rules above, which fold batch norms into weights that are still 3 x 3.
-        graph = rewrite(graph, [winograd_rule(target, bfloat16, choices)])
-    if bfloat16:
-        graph = round_products(graph)
-    return graph if target.gpu else rewrite(graph, [split_k_rule(target)])
+        rules = [
+            winograd_rule(target, bfloat16, choices),
+            recognize_attention,
+            sum_in_order,
+            separate_pooling,
+        ]
+        graph = rewrite(graph, rules)
+    return round_products(graph) if bfloat16 else graph
 
 
 def _host_code(program: Program, target: Target) -> tuple[bytes, bytes]:

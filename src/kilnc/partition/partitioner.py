@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
-from kilnc.base.errors import KilnWarning
+from kilnc.base.errors import KilnWarning, UnsupportedError
 from kilnc.base.progress import Progress
 from kilnc.compiler.job import Job
 from kilnc.compiler.kernel import compiling
@@ -45,6 +45,8 @@ class Request:
 
 
 def partition(job: Job, request: Request, overridden: frozenset[str], progress: Progress) -> Model:
+    if job.padding is not None:
+        raise UnsupportedError("Only native code skips padding. Leave out `padding` or `backends`.")
     if request.measures and job.target.gpu:
         device_for(job.target)  # Raises if there is none, lest the CPU's backends win by default.
     allowed = {backend.name: backend for backend in request.backends}

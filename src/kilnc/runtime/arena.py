@@ -13,6 +13,7 @@ from kilnc.base.dtypes import Array
 from kilnc.runtime import abi
 from kilnc.runtime.system.thread_pool import ThreadPool
 
+LARGE_BYTES = 1 << 25  # From here on, malloc maps new pages each time, which the system must zero.
 _MIN_TAKEN_BYTES = 1 << 20  # Below this, a copy is cheaper than a new block for the next call.
 
 
@@ -38,11 +39,21 @@ class Workspace:
         self.address = ctypes.addressof(self.call)
         self._arena, self._spares = _Allocation(pool, blocks), dict[int, _Allocation]()
         self.tensors, self.sizes, self.blocks = words(tensors), words(sizes), self._arena.blocks
+        self._dropped: dict[int, Array] = {}
         self.call[abi.Call.RUNTIME] = pool.table
         self.call[abi.Call.THREADS] = threads
         self.call[abi.Call.TENSORS] = ctypes.addressof(self.tensors)
         self.call[abi.Call.SIZES] = ctypes.addressof(self.sizes)
         self.call[abi.Call.BLOCKS] = ctypes.addressof(self.blocks)
+
+    def large_array(self, number: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """For an output. It takes the memory of the last one, if the caller has dropped that."""
+        size, memory = math.prod(shape) * dtype.itemsize, self._dropped.pop(number, None)
+        if memory is None or not size <= memory.size <= 2 * size:
+            memory = np.empty(size, np.uint8)
+        lent = (ctypes.c_char * size).from_buffer(memory.data)
+        weakref.finalize(lent, _keep_dropped, weakref.ref(self), number, memory).atexit = False
+        return np.frombuffer(memoryview(lent), dtype).reshape(shape)
 
     def take_array(self, block: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """The array at the start of a block. A large one takes the block's memory, with no copy."""
@@ -69,6 +80,11 @@ class Workspace:
 def _keep_spare(owner: weakref.ref[Workspace], block: int, allocation: _Allocation) -> None:
     if workspace := owner():
         workspace._spares[block] = allocation
+
+
+def _keep_dropped(owner: weakref.ref[Workspace], number: int, memory: Array) -> None:
+    if workspace := owner():
+        workspace._dropped[number] = memory
 
 
 def _release(pool: ThreadPool, blocks: ctypes.Array[ctypes.c_int64]) -> None:

@@ -55,6 +55,7 @@ def tune(
     at: Sequence[Shapes] | None = None,
     feeds: Sequence[Feeds] | Feeds | None = None,
     values: Mapping[str, Any] | None = None,
+    padding: str | None = None,
     cluster: str | None = None,
     cost_model: CostModel | None = None,
     from_chooser: bool = True,
@@ -64,7 +65,7 @@ def tune(
     """Search for faster kernels, and record them for later compiles.
 
     Args:
-        model, shapes, target, precision, threads, values: As for `compile`.
+        model, shapes, target, precision, threads, values, padding: As for `compile`.
         budget: Seconds in all.
         records: The database. By default the user's own.
         at: The input shapes to tune at, for dimensions that stay dynamic. By default a batch of 1
@@ -78,7 +79,8 @@ def tune(
         KilnError: The model, the records, the cluster or an option is wrong.
     """
     options = Options(budget, records, cluster, cost_model, from_chooser, seed, progress)
-    job = Job.of(model, shapes, target, precision, threads, records=UNTUNED, values=values)
+    # Without `at`, so that a later compile with no hint comes to the same kernels.
+    job = Job.of(model, shapes, target, precision, threads, UNTUNED, values=values, padding=padding)
     if job.alternatives:
         raise TuningError(f"Cannot tune for several targets at once: {target!r}. Tune each alone.")
     options.report("Compiling")

@@ -12,7 +12,7 @@ def laid_out(y):
 def test_convolutions_keep_channels_innermost():
     first = op.relu(convolve(tensor("x", 1, 8, 9, 9), weight("v", 8, 8, 3, 3)))
     y, layouts = laid_out(convolve(first, weight("w", 8, 8, 3, 3)))
-    assert show(y) == "convolve(relu(convolve(copy(x), v)), w)"
+    assert show(y) == "copy(convolve(relu(convolve(copy(x), v)), w))"
     assert layouts.order(y.inputs[0]) == (0, 2, 3, 1)
     assert layouts.order(y) == (0, 1, 2, 3), "an output is row-major"
 

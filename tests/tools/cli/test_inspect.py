@@ -7,7 +7,7 @@ from tests.support.commands import kilnc as kilnc
 
 
 def test_inspect(kilnc):
-    assert "softmax" in kilnc("inspect m.onnx")
+    assert "attend" in kilnc("inspect m.onnx")
     report = json.loads(kilnc("inspect m.onnx --profile --inputs in.npz --json"))
     assert all(kernel["seconds"] > 0 and kernel["nodes"] for kernel in report["kernels"])
     assert "Of roofline" in kilnc("inspect m.onnx --profile")

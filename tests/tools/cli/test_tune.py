@@ -8,7 +8,7 @@ from tests.support.commands import kilnc as kilnc
 
 def test_tune_then_move_the_records_to_another_database(kilnc):
     printed = kilnc("tune m.onnx --budget 3 --at input_ids=1x9 --records a.db -o m.kiln")
-    assert "Before, ms" in printed and "softmax" in printed
+    assert "Before, ms" in printed and "attend" in printed
     kilnc("run m.kiln --inputs in.npz -o out.npz")
     # A busy machine may finish no trial within the budget.
     Records("a.db").add([Trial("kernel", "cpu", 1, "", "[]", "{}", "ok", 1, 1.0, "")])

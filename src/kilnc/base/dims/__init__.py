@@ -45,6 +45,7 @@ from kilnc.base.dims.intervals import (
     minimum,
     upper_bound,
 )
+from kilnc.base.dims.linearization import linearized
 from kilnc.base.dims.memoization import memoization_scope, memoized
 from kilnc.base.dims.polynomial import (
     Atom,
@@ -115,6 +116,7 @@ __all__ = [
     "is_nonnegative",
     "is_within",
     "limits",
+    "linearized",
     "maximum",
     "memoization_scope",
     "memoized",

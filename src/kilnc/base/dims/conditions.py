@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kilnc.base.dims.intervals import is_nonnegative, maximum, minimum
-from kilnc.base.dims.polynomial import Dim, Shape, product
+from kilnc.base.dims.polynomial import Atom, Dim, Shape, as_atom, product, terms
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,14 @@ class Condition:
     @property
     def never(self) -> bool:
         return self == NEVER
+
+    @property
+    def pinned(self) -> dict[Atom, Dim]:
+        """The atoms that it allows just one value, with that value."""
+        starts = (
+            (margin, terms(margin).get((), 0)) for margin in self.margins if -margin in self.margins
+        )
+        return {atom: -start for margin, start in starts if (atom := as_atom(margin - start))}
 
     def map(self, function: Callable[[Dim], Dim]) -> Condition:
         return Condition.of(map(function, self.margins))

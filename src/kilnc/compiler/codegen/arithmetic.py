@@ -35,6 +35,8 @@ def _on_floats(operation: str, operands: list[Value], strict: bool) -> Value:
     match operation:
         case "add" | "sub" | "mul":
             return builder.binary(f"f{operation}{'' if strict else ' contract'}", *operands)
+        case "rem" if x.element == "float":
+            return vector_maths.remainder(*builder.coerce(*operands))
         case "div" | "rem":
             return builder.binary(f"f{operation}", *operands)
         case "neg":
@@ -60,7 +62,7 @@ def _extremum(operation: str, left: Value, right: Value) -> Value:
 
 def _from_libm(operation: str, x: Value) -> Value:
     """A float64 function calls the C library, lane by lane."""
-    if operation in ("exp", "exp_negative", "log", "sin", "cos"):
+    if operation in ("exp", "exp_negative", "log", "sin", "cos", "atan", "asin", "acos"):
         return x.intrinsic(operation.removesuffix("_negative"))
     if operation == "gelu":
         return x * 0.5 * _from_libm("erfc", x * -math.sqrt(0.5))

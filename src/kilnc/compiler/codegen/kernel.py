@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from kilnc import te
@@ -13,6 +14,7 @@ from kilnc.compiler.codegen.amx import AmxEmitter
 from kilnc.compiler.codegen.builder import Builder, Module
 from kilnc.compiler.codegen.conversions import register_type
 from kilnc.compiler.codegen.machine import new_module
+from kilnc.compiler.codegen.platforms import floating_point_mode
 from kilnc.compiler.codegen.statements import StatementEmitter
 from kilnc.ir.loops import Function, ir
 from kilnc.ir.loops.ir import Block, Buffer, Scope
@@ -45,7 +47,10 @@ def emit_kernel(function: Function, symbol: str, target: Target) -> tuple[Module
     module = new_module(target)
     with module.function(symbol, "void", ["ptr", "ptr"], linkage="") as builder:
         emitter = _CpuEmitter(builder, function, offsets, resources)
-        emitter.block(function.body)
+        # A worker that is started here would inherit the mode, so tasks set their own.
+        has_tasks = any(isinstance(one, ir.Parallel) for one in ir.walk(function.body))
+        with nullcontext() if has_tasks else floating_point_mode(builder):
+            emitter.block(function.body)
         emitter.finish()
     return module, resources
 
@@ -150,7 +155,8 @@ class _CpuEmitter(StatementEmitter):
             for buffer in self.memory.pointers:
                 if buffer.scope is Scope.SHARED:
                     emitter.allocate(buffer)
-            emitter.tasks(statement)
+            with floating_point_mode(task):
+                emitter.tasks(statement)
             emitter.finish()
         count = self.indices(dims.product(variable.extent for variable in statement.variables))
         runtime = builder.load(self.call.word(abi.Call.RUNTIME), "ptr")
@@ -158,10 +164,20 @@ class _CpuEmitter(StatementEmitter):
         builder.call(parallel_for, "void", [self.call, builder.symbol(name), self.arguments, count])
 
     def tasks(self, statement: ir.Parallel) -> None:
-        with self.indices.scope(), self.builder.loop(*self.task_parameters[:2]) as number:
-            for variable in reversed(statement.variables[1:]):
-                quotient = number // (extent := self.indices(variable.extent))
-                self.indices.bind(variable, number - quotient * extent)
-                number = quotient
-            self.indices.bind(statement.variables[0], number)
+        """The variables count like an odometer, so that only the first task needs divisions."""
+        builder, (first, end, _) = self.builder, self.task_parameters
+        outermost, *inner = statement.variables
+        number, slots = first, {}
+        for variable in reversed(inner):
+            quotient = number // (extent := self.indices(dims.maximum(variable.extent, 1)))
+            slots[variable], number = builder.local(number - quotient * extent), quotient
+        slots[outermost] = builder.local(number)
+        with self.indices.scope(), builder.loop(first, end):
+            values = {variable: builder.load(slot) for variable, slot in slots.items()}
+            carry = builder.constant(1)
+            for variable, value in values.items():
+                self.indices.bind(variable, value)
+                wraps = (following := value + carry).equals(self.indices(variable.extent))
+                builder.store(builder.select(wraps, 0, following), slots[variable])
+                carry = wraps.to("zext", "i64")
             self.block(statement.body)

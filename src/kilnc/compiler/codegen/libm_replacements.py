@@ -83,19 +83,8 @@ def _remainder(x: Value, y: Value) -> Value:
     return rest.intrinsic("copysign", x)
 
 
-def _arctangent(x: Value) -> Value:
-    """Halving the angle three times brings it within reach of a short series."""
-    x = x.builder.select(x > 1e40, 1e40, x.builder.select(x < -1e40, -1e40, x))
-    for _ in range(3):
-        x = x / ((x * x + 1.0).intrinsic("sqrt") + 1.0)
-    return x * vector_maths.polynomial(x * x, [8 * (-1) ** at / (2 * at + 1) for at in range(7)])
-
-
 # These take float32 operands widened to float64: never subnormal, and with digits to spare.
 _IN_DOUBLES: dict[str, Callable[..., Value]] = {
     "pow": _power,
     "rem": _remainder,
-    "atan": _arctangent,
-    "asin": lambda x: _arctangent(x / (1.0 - x * x).intrinsic("sqrt")),
-    "acos": lambda x: _arctangent(((1.0 - x) / (x + 1.0)).intrinsic("sqrt")) * 2.0,
 }

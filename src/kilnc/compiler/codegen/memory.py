@@ -24,6 +24,7 @@ class Lanes(NamedTuple):
     variable: Variable | None = None
     width: int = 1
     mask: Value | None = None
+    active: int | None = None  # How many are, if they are the first so many.
 
 
 @dataclass
@@ -68,6 +69,10 @@ class MemoryEmitter:
             stored = self._load_or_repeat(self.address(buffer, base), element, count, stride, mask)
         elif stride is not None and mask is None:
             stored = self._load_lanes(buffer, base, element, count, stride)
+        elif span == 1 and mask is None and (pattern := _pattern(offset, lanes)):
+            stored = self._load_permuted(buffer, *pattern)
+        elif span == 1 and mask is None and (run := _usual_run(offset, lanes)):
+            stored = self._load_or_gather(buffer, offset, count, *run)
         else:
             stored = self._gather(self.address(buffer, offset), element, mask)
         return from_memory(stored, dtype)
@@ -82,7 +87,17 @@ class MemoryEmitter:
             builder.write_slot(value, self.register(buffer, base, lanes.width))
             return
         stored, span = to_memory(value, access.dtype), access.dtype.bytes // buffer.dtype.bytes
-        if lanes.width == 1 or stride == span:
+        if stride == span == 1 and buffer.is_padded:
+            builder.store(stored, self.address(buffer, base))
+        elif stride == span and lanes.active and not self._has_masks:
+            is_one = lanes.active == 1
+            first = (
+                builder.extract(stored, 0)
+                if is_one
+                else builder.shuffle(stored, stored, range(lanes.active))
+            )
+            builder.store(first, self.address(buffer, base))
+        elif lanes.width == 1 or stride == span:
             self._store_dense(stored, self.address(buffer, base), mask, streams)
         elif span == 1 and _is_short(stride) and self._has_masks:
             mask = self._spread_mask(mask, lanes.width, stride)
@@ -203,6 +218,28 @@ class MemoryEmitter:
             result = builder.insert(result, builder.load(pointer, element), lane)
         return result
 
+    def _load_permuted(self, buffer: Buffer, base: Dim, places: list[int]) -> Value:
+        length, whole = max(places) + 1, 1 << max(places).bit_length()
+        length = whole if dims.is_within(base, buffer.elements - whole + 1) else length
+        span = self.builder.load(self.address(buffer, base), memory_type(buffer.dtype), length)
+        return self.builder.shuffle(span, span, places)
+
+    def _load_or_gather(
+        self, buffer: Buffer, offset: Dim, count: int, base: Dim, is_run: dims.Condition
+    ) -> Value:
+        builder, element = self.builder, memory_type(buffer.dtype)
+        result = builder.alloca(element, count)
+
+        def gather() -> None:
+            builder.store(self._gather(self.address(buffer, offset), element, None), result)
+
+        builder.branch(
+            self.indices.condition(is_run),
+            lambda: builder.store(builder.load(self.address(buffer, base), element, count), result),
+            gather,
+        )
+        return builder.load(result, element, count)
+
     def _load_or_repeat(
         self, address: Value, element: str, count: int, stride: Dim, mask: Value | None
     ) -> Value:
@@ -220,6 +257,33 @@ class MemoryEmitter:
             repeat,
         )
         return builder.load(result, element, count)
+
+
+def _pattern(offset: Dim, lanes: Lanes) -> tuple[Dim, list[int]] | None:
+    """Where an irregular access starts, and each lane's place, if those are fixed and near."""
+    if lanes.variable is None or _is_from_data(offset):
+        return None
+    first, places = dims.substitute(offset, {lanes.variable: 0}), [0]
+    for lane in range(1, lanes.width):
+        place = dims.substitute(offset, {lanes.variable: lane}) - first
+        if not isinstance(place, int) or not 0 <= place < 2 * lanes.width:
+            return None
+        places.append(place)
+    return (first, places) if any(places) else None
+
+
+def _is_from_data(offset: Dim) -> bool:
+    return any(isinstance(atom, te.Lookup) for atom in dims.atoms(offset))
+
+
+def _usual_run(offset: Dim, lanes: Lanes) -> tuple[Dim, dims.Condition] | None:
+    """Where an irregular access starts, and the condition under which it is contiguous."""
+    if lanes.variable is None or _is_from_data(offset):
+        return None
+    if not (found := dims.linearized(offset, lanes.variable)):
+        return None
+    base, stride = _split(found[0], lanes)
+    return (base, found[1]) if stride == 1 else None
 
 
 def _is_short(stride: Dim | None) -> TypeGuard[int]:

@@ -4,12 +4,31 @@ from __future__ import annotations
 
 import mmap
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from kilnc.compiler.codegen.builder import Builder
 
 MONOTONIC_CLOCK = time.CLOCK_MONOTONIC
 HUGE_PAGE = 2 << 20
 HUGE_PAGE_ADVICE: int | None = getattr(mmap, "MADV_HUGEPAGE", None)
+
+_FLUSH_TO_ZERO, _SUBNORMALS_ARE_ZERO = 1 << 15, 1 << 6  # Bits of x86's MXCSR.
+
+
+@contextmanager
+def floating_point_mode(builder: Builder) -> Iterator[None]:
+    """Sets the thread's mode as the target asks, and then restores it. Arm needs no flushing."""
+    target = builder.module.target
+    if not target.flushes_subnormals or target.architecture != "x86_64":
+        yield
+        return
+    saved, flushing = builder.alloca("i32"), builder.alloca("i32")
+    builder.call("@llvm.x86.sse.stmxcsr", "void", [saved])
+    builder.store(builder.load(saved, "i32") | _FLUSH_TO_ZERO | _SUBNORMALS_ARE_ZERO, flushing)
+    builder.call("@llvm.x86.sse.ldmxcsr", "void", [flushing])
+    yield
+    builder.call("@llvm.x86.sse.ldmxcsr", "void", [saved])
 
 
 def pause(builder: Builder) -> None:

@@ -80,14 +80,15 @@ class StatementEmitter:
     def vector_loop(self, loop: ir.For) -> None:
         builder, count = self.builder, loop.variable.extent
         assert isinstance(count, int) and count > 1
-        mask = None
+        mask = known = None
         if isinstance(loop.extent, int) and loop.extent < count:
+            known = loop.extent
             mask = builder.constant_vector([int(lane < loop.extent) for lane in range(count)], "i1")
         elif loop.extent != count:
             active = self.indices(dims.maximum(loop.extent, 0)).to("trunc", "i32")
             mask = builder.constant_vector(range(count), "i32") < active
         self.indices.bind_lanes(loop.variable, count)
-        self.lanes = Lanes(loop.variable, count, mask)
+        self.lanes = Lanes(loop.variable, count, mask, known)
         self.block(loop.body)
         self.lanes = Lanes()
 

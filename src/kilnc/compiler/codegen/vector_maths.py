@@ -37,6 +37,11 @@ _TAIL = (
 )
 # sin(r) / r as a polynomial in r**2, for |r| <= pi / 2, with a relative error of 6e-9.
 _SINE = (1.0, -0.1666666, 0.008333065, -0.00019809474, 2.6054813e-06)
+# atan(r) / r as a polynomial in r**2, for |r| <= 1, with a relative error of 2e-8.
+_ARCTANGENT = (
+    *(1.0, -0.33333153, 0.19993773, -0.14211056, 0.10666004),
+    *(-0.075522125, 0.043211833, -0.01636791, 0.0029206877),
+)
 # Pi in two doubles, the first short enough that its product with a count of half turns is exact.
 _PI_HIGH = math.floor(math.pi * 2**27) / 2**27
 _PI = (_PI_HIGH, math.pi - _PI_HIGH + math.sin(math.pi))
@@ -151,6 +156,44 @@ def _sin_or_cos(x: Value, name: str, lead: float) -> Value:
     return builder.load(result, "float", x.lanes)
 
 
+def remainder(x: Value, y: Value) -> Value:
+    """Exact in doubles while the quotient is small. The rest is left to the C library."""
+    builder, (dividend, divisor) = x.builder, (z.to("fpext", "double") for z in (x, y))
+    quotient = (dividend / divisor).intrinsic("trunc")
+    near = (dividend - quotient * divisor).to("fptrunc", "float").intrinsic("copysign", x)
+    is_exact = (quotient.intrinsic("fabs") < 2.0**24) & (y.intrinsic("fabs") < math.inf)
+    result = builder.local(near)
+    with builder.when(builder.any(~is_exact)):
+        builder.store(builder.binary("frem", x, y), result)
+    return builder.load(result, "float", x.lanes)
+
+
+def _angle(opposite: Value, adjacent: Value) -> Value:
+    """Of a right triangle, whose sides are not negative."""
+    select, is_steep = opposite.builder.select, opposite > adjacent
+    ratio = select(is_steep, adjacent, opposite) / select(is_steep, opposite, adjacent)
+    angle = ratio * polynomial(ratio * ratio, _ARCTANGENT)
+    return select(is_steep, math.pi / 2 - angle, angle)
+
+
+def _other_side(x: Value) -> Value:
+    return ((1.0 - x) * (x + 1.0)).intrinsic("sqrt")
+
+
+def atan(x: Value) -> Value:
+    one = x.builder.constant(1.0, "float", x.lanes)
+    return _angle(x.intrinsic("fabs"), one).intrinsic("copysign", x)
+
+
+def asin(x: Value) -> Value:
+    return _angle(x.intrinsic("fabs"), _other_side(x)).intrinsic("copysign", x)
+
+
+def acos(x: Value) -> Value:
+    angle = _angle(_other_side(x), x.intrinsic("fabs"))
+    return x.builder.select(x < 0.0, math.pi - angle, angle)
+
+
 FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "exp": exp,
     "exp_negative": exp_negative,
@@ -158,6 +201,9 @@ FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "tanh": lambda x: _odd_rational(x, *_TANH),
     "erf": lambda x: _odd_rational(x, *_ERF),
     "gelu": gelu,
+    "atan": atan,
+    "asin": asin,
+    "acos": acos,
     "sin": lambda x: _sin_or_cos(x, "sin", 0),
     "cos": lambda x: _sin_or_cos(x, "cos", 0.5),
 }

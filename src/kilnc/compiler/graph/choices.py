@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 from kilnc.compiler.records import UNTUNED, Winners
 
 Option: TypeAlias = int | str
-Chosen = TypeVar("Chosen", int, str)
+Chosen = TypeVar("Chosen", bound=Option)
 
 
 @dataclass

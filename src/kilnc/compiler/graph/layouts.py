@@ -1,14 +1,15 @@
 """Layout assignment: the order of each buffer's axes, and which buffers are views of others.
 
-Convolutions keep channels innermost, and their consumers inherit that. A transpose that keeps the
-last axis is done by its producer's stores. Padding and concatenation are *assembled*: they run no
-copy, because their operands are written straight into strided views of the result.
+Convolutions and pools keep channels innermost, and their consumers inherit that. A transpose that
+keeps the last axis is done by its producer's stores. Padding and concatenation are *assembled*:
+they run no copy, because their operands are written straight into strided views of the result.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
+from kilnc import te
 from kilnc.base import dims
 from kilnc.base.dims import Dim, Shape
 from kilnc.base.target import CACHE_LINE, WORD
@@ -19,6 +20,8 @@ from kilnc.compiler.graph.regions import Control, is_loop_state
 from kilnc.ir.layout import Layout, Tag
 
 Order = tuple[int, ...]
+
+_POOLS = (ops.max_pool, ops.sum_pool, ops.average_pool)
 
 
 @dataclass
@@ -184,7 +187,10 @@ def _materialize_results(graph: Graph) -> Graph:
         if isinstance(node, Control):
             return node
         is_opaque = isinstance(node, Operation) and _is_given(node) and not is_loop_state(node)
-        if node in seen or not (_is_computed(node) or is_opaque):
+        is_turned = _makes_channels_last(node) and _has_many_channels(node)
+        if isinstance(node, Operation) and node.is_a(ops.convolve):
+            is_turned = is_turned and _wants_channels_last(node)
+        if node in seen or is_turned or not (_is_computed(node) or is_opaque):
             node = _run_time_copy(node)
         seen.add(node)
         return node
@@ -202,11 +208,32 @@ def _channels_last(rank: int) -> Order:
 
 
 def _wants_channels_last(node: Operation) -> bool:
+    if node.is_a(*_POOLS, ops.grid_sample) and not node.inputs[0].is_constant:
+        return _has_many_channels(node) and not (node.is_a(*_POOLS) and _stays_inside(node))
     if not node.is_a(ops.convolve) or node.inputs[0].is_constant:
-        return node.is_a(ops.winograd_image, ops.roi_align)
+        return node.is_a(ops.winograd_image, ops.line_image, ops.roi_align)
     image = node.inputs[0]
     in_words = image.dtype.is_integer and image.dtype.bytes < WORD
-    return node["groups"] > 1 or in_words or dims.typical(image.shape[1]) >= costs.MIN_CHANNELS_LAST
+    return node["groups"] > 1 or in_words or _has_many_channels(image)
+
+
+def _has_many_channels(image: Node) -> bool:
+    return dims.typical(image.shape[1]) >= costs.MIN_CHANNELS_LAST
+
+
+def _stays_inside(pool: Operation) -> bool:
+    """If so, lanes can run along a line of the image with no masks."""
+    stage = pool.instance.stages[0]
+    if stage.body is None or not stage.body.loads:
+        return True
+    is_linear = dims.stride(stage.body.loads[0].indices[-1], stage.axes[-1]) is not None
+    return is_linear and not te.guarded_loads(stage.body)
+
+
+def _makes_channels_last(node: Node) -> bool:
+    if isinstance(node, Operation) and node.is_a(*_POOLS, ops.grid_sample):
+        return _wants_channels_last(node)
+    return node.is_a(ops.convolve, ops.winograd_result, ops.line_result, ops.roi_align)
 
 
 def _order(node: Operation, inputs: list[Node], graph: Graph, layouts: BufferLayouts) -> Order:
@@ -216,11 +243,11 @@ def _order(node: Operation, inputs: list[Node], graph: Graph, layouts: BufferLay
     if node.kind is OperatorKind.VIEW:
         return _view_order(node, layouts.order(inputs[0])) if inputs else plain
     feeds_convolution = any(_wants_channels_last(r) and r.inputs[0] is node for r in consumers)
-    is_convolution = node.is_a(ops.convolve, ops.winograd_result, ops.roi_align)
-    if is_convolution or (feeds_convolution and node.kind is not OperatorKind.CONTRACTION):
+    is_product = node.kind is OperatorKind.CONTRACTION or node.is_a(ops.attend)
+    if _makes_channels_last(node) or (feeds_convolution and not is_product):
         return _channels_last(node.rank)
     order = plain
-    if node.kind is not OperatorKind.CONTRACTION:
+    if not is_product:
         alike = (layouts.order(source) for source in inputs if source.rank == node.rank)
         order = next((other for other in alike if other != plain), plain)
     transposed = len(consumers) == 1 and consumers[0].is_a(ops.transpose)

@@ -87,9 +87,10 @@ class Instance:
 
     @cached_property
     def multiply_adds(self) -> Dim:
-        if self.kind is not OperatorKind.CONTRACTION:
-            return 0
-        return max((_volume(stage) for stage in self.stages), key=dims.typical)
+        if self.kind is OperatorKind.CONTRACTION:
+            return max((_volume(stage) for stage in self.stages), key=dims.typical)
+        sums = ((x, x.body) for x in self.stages if isinstance(x.body, te.Reduce))
+        return dims.total(_volume(stage) for stage, body in sums if te.factors(body.body))
 
     @cached_property
     def operations(self) -> int:
@@ -97,7 +98,7 @@ class Instance:
         if self.kind in (OperatorKind.VIEW, OperatorKind.CONTRACTION):
             return dims.typical(self.multiply_adds)
         bodies = ((stage, stage.body) for stage in self.stages if stage.body is not None)
-        return sum(dims.typical(_volume(stage)) * max(te.cost(body), 1) for stage, body in bodies)
+        return sum(dims.typical(_volume(stage)) * _cost(body) for stage, body in bodies)
 
     @cached_property
     def axis_maps(self) -> list[AxisMap]:
@@ -125,6 +126,10 @@ class Instance:
         return [
             count <= dims.typical(dims.product(tensor.shape)) for tensor, count in reads.items()
         ]
+
+
+def _cost(body: te.Expr) -> int:
+    return 1 if isinstance(body, te.Reduce) and te.factors(body.body) else max(te.cost(body), 1)
 
 
 def _all_axes(stage: te.Tensor) -> tuple[Variable, ...]:

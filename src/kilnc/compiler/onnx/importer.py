@@ -64,13 +64,14 @@ def import_model(
     values: Mapping[str, Array] | None = None,
     overridden: frozenset[str] = frozenset(),
     may_specialize: bool = True,
+    typical: Mapping[str, int] | None = None,
 ) -> ImportedModel:
     """Inputs in `values` become constants, as do optional inputs unless in `overridden`."""
     proto, values = source.proto, values or {}
     importer, nodes = Importer(source, evaluator, may_specialize), live_nodes(proto.graph)
     _check_operators(nodes, importer.scope.opsets)
     infos = required_inputs(proto) + [x for x in proto.graph.input if x.name in overridden]
-    inputs = [node for node in make_inputs(infos, shapes) if node.name not in values]
+    inputs = [node for node in make_inputs(infos, shapes, typical) if node.name not in values]
     known = importer.scope.known
     known |= {name: constant(array.copy()) for name, array in values.items()}
     known |= {node.name: node for node in inputs}

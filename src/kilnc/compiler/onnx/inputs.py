@@ -18,6 +18,7 @@ from kilnc.compiler.onnx.limits import check_tensor
 from kilnc.compiler.onnx.source import element_type
 
 Shapes = Mapping[str, Sequence[int]]
+_Declared = dict[str, list[int | str] | None]
 
 
 class UnknownRank(InputError):
@@ -38,7 +39,9 @@ def declared_shape(info: onnx.ValueInfoProto) -> list[int | str] | None:
     ]
 
 
-def input_shapes(infos: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> dict[str, Shape | None]:
+def input_shapes(
+    infos: Sequence[onnx.ValueInfoProto], shapes: Shapes, typical: Mapping[str, int] | None = None
+) -> dict[str, Shape | None]:
     """Each input's shape, or None if even its rank is unknown."""
     declared = {info.name: declared_shape(info) for info in infos}
     sizes: dict[int | str, Dim] = {**_fixed_sizes(declared, shapes)}  # type: ignore[dict-item]
@@ -50,7 +53,7 @@ def input_shapes(infos: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> dict[s
                 taken = (symbol.name for symbol in dims.symbols(sizes.values()))
                 sizes[name] = dims.size(
                     te.unused_name(re.sub(r"\W", "_", name), taken),
-                    dims.typical_size(axis, len(shape)),
+                    (typical or {}).get(name) or dims.typical_size(axis, len(shape)),
                 )
     return {
         name: None if shape is None else tuple(sizes[size] for size in shape)
@@ -58,8 +61,10 @@ def input_shapes(infos: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> dict[s
     }
 
 
-def make_inputs(infos: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> list[Input]:
-    inputs, known = [], input_shapes(infos, shapes)
+def make_inputs(
+    infos: Sequence[onnx.ValueInfoProto], shapes: Shapes, typical: Mapping[str, int] | None = None
+) -> list[Input]:
+    inputs, known = [], input_shapes(infos, shapes, typical)
     for info in infos:
         if not info.type.HasField("tensor_type"):
             kind = info.type.WhichOneof("value")
@@ -75,10 +80,10 @@ def make_inputs(infos: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> list[In
     return inputs
 
 
-def checked_shapes(shapes: Shapes) -> dict[str, tuple[int, ...]]:
+def checked_shapes(shapes: Shapes, argument: str = "shapes") -> dict[str, tuple[int, ...]]:
     if not isinstance(shapes, Mapping):
         raise InputError(
-            f"`shapes` must be a dictionary such as {{'x': (1, 128)}}, not {shapes!r}."
+            f"`{argument}` must be a dictionary such as {{'x': (1, 128)}}, not {shapes!r}."
         )
     checked = {}
     for name, given in shapes.items():
@@ -91,12 +96,23 @@ def checked_shapes(shapes: Shapes) -> dict[str, tuple[int, ...]]:
     return checked
 
 
-def _fixed_sizes(declared: dict[str, list[int | str] | None], shapes: Shapes) -> dict[str, int]:
+def checked_points(
+    infos: Sequence[onnx.ValueInfoProto], at: Sequence[Shapes] | Shapes | None
+) -> tuple[Shapes, ...]:
+    """The `at` argument as a list of shapes, each of which fits the inputs."""
+    listed = at if isinstance(at, list | tuple) else [] if at is None else [at]
+    points = tuple(checked_shapes(point, "at") for point in listed)  # type: ignore[arg-type]
+    for name, shape in (item for point in points for item in point.items()):
+        _fixed_sizes({info.name: declared_shape(info) for info in infos}, {name: shape}, "at")
+    return points
+
+
+def _fixed_sizes(declared: _Declared, shapes: Shapes, argument: str = "shapes") -> dict[str, int]:
     """The dynamic dimensions that `shapes` fixes. Also fills in shapes that `declared` lacks."""
     fixed: dict[str, int] = {}
     for name, shape in checked_shapes(shapes).items():
         if name not in declared:
-            raise InputError(f"Cannot apply `shapes`. {unknown('input', name, declared)}")
+            raise InputError(f"Cannot apply `{argument}`. {unknown('input', name, declared)}")
         if (expected := declared[name]) is None:
             expected = declared[name] = list(shape)
         fits = len(expected) == len(shape) and all(

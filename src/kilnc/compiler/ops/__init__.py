@@ -16,6 +16,7 @@ tensors are part of tuning keys and manifests, so existing ones cannot change.
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
+from kilnc.compiler.ops.attention import MASK_TILE, attend, visible_tiles
 from kilnc.compiler.ops.contractions import convolve, matmul
 from kilnc.compiler.ops.elementwise import (
     ELEMENTWISE,
@@ -72,6 +73,7 @@ from kilnc.compiler.ops.elementwise import (
     where,
     xor,
 )
+from kilnc.compiler.ops.formulas import Call, formula
 from kilnc.compiler.ops.hyperbolic import acosh, asinh, atanh, cosh, expm1, log1p, sinh
 from kilnc.compiler.ops.indexing import (
     gather,
@@ -118,6 +120,7 @@ from kilnc.compiler.ops.roi_align import (
     roi_start,
     roi_weights,
 )
+from kilnc.compiler.ops.running import chunk_counts, running_sum, true_positions
 from kilnc.compiler.ops.sampling import (
     Filter,
     grid_sample,
@@ -170,4 +173,11 @@ from kilnc.compiler.ops.winograd import (
     winograd_image,
     winograd_result,
     winograd_weights,
+)
+from kilnc.compiler.ops.winograd_lines import (
+    Line,
+    line_image,
+    line_products,
+    line_result,
+    line_weights,
 )

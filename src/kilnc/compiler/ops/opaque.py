@@ -26,15 +26,19 @@ def result(region: Tensor, *, index: int, shape: Shape, dtype: DType) -> Tensor:
     return te.placeholder(shape, dtype)
 
 
-def sequential(shape_of: Callable[..., Shape]) -> Callable[[Callable[..., None]], Operator]:
-    """Makes an operator from a function that writes its loops. The result holds int64 indices.
+def sequential(
+    shape_of: Callable[..., Shape], keeps_type: bool = False
+) -> Callable[[Callable[..., None]], Operator]:
+    """Makes an operator from a function that writes its loops.
 
-    `shape_of` takes the operands and the attributes, and its shape must show any dynamic attribute.
+    The result holds int64 indices, unless it `keeps_type` of the first operand. `shape_of`
+    takes the operands and the attributes, and its shape must show any dynamic attribute.
     """
 
     def decorate(body: Callable[..., None]) -> Operator:
         def operator(*tensors: Tensor, **attributes: Any) -> Tensor:
-            return te.placeholder(shape_of(*tensors, **attributes), dtypes.int64, body.__name__)
+            dtype = tensors[0].dtype if keeps_type else dtypes.int64
+            return te.placeholder(shape_of(*tensors, **attributes), dtype, body.__name__)
 
         operator.__name__ = body.__name__
         SEQUENTIAL[operator] = body

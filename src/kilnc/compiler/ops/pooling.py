@@ -71,6 +71,14 @@ class Window:
             counts = tuple(map(dims.minimum, counts, starts))
         return counts, requirements
 
+    def always_meets(self, space: Shape) -> bool:
+        """Whether each window has an element of the input, and no gaps."""
+        axes = zip(self.size, self.before, self.after, space, strict=True)
+        margins = (
+            dim for size, low, high, n in axes for dim in (size - 1 - low, size - 1 - high, n - 1)
+        )
+        return set(self.dilations) == {1} and dims.Condition.of(margins).always
+
     def taps(self) -> list[Dim]:
         return [te.summed_index((0, size), "tap") for size in self.size]
 
@@ -101,8 +109,16 @@ def _pool(x: Tensor, window: Window, reducer: te.Reducer, outside: float, name: 
     def element(*at: Dim) -> Expr:
         indices, taps = window.taps_near(at[2:], x.shape[2:])
         source = list(window.positions(at[2:], taps))
+        is_inside = dims.inside(source, x.shape[2:])
+        if reducer is te.max and window.always_meets(x.shape[2:]):
+            # A maximum can take the nearest element twice, which needs no branch.
+            clamped = (
+                dims.minimum(dims.maximum(i, 0), n - 1)
+                for i, n in zip(source, x.shape[2:], strict=True)
+            )
+            source, is_inside = list(clamped), dims.ALWAYS
         value = x[[*at[:2], *source]].astype(dtypes.accumulator(x.dtype))
-        return reducer(te.where(dims.inside(source, x.shape[2:]), value, outside), indices)
+        return reducer(te.where(is_inside, value, outside), indices)
 
     return te.tabulate((*x.shape[:2], *counts), element, name, requirements)
 

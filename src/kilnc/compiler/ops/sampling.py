@@ -15,6 +15,7 @@ from kilnc.base.errors import ExpressionError, unknown
 from kilnc.compiler.ops.elementwise import elementwise
 from kilnc.compiler.ops.indexing import require_nonempty
 from kilnc.compiler.ops.pooling import Window
+from kilnc.compiler.ops.shapes import anchored
 from kilnc.te import Expr, Tensor
 
 
@@ -187,7 +188,8 @@ def grid_sample(
     sizes = (grid.shape[0], x.shape[0]), (grid.shape[-1], x.rank - 2)
     message = "The grid has size {} where {} is needed."
     fits = [Requirement(dims.equal(*pair), message, pair) for pair in sizes]
-    return te.tabulate(shape, element, "grid_sample", fits + require_nonempty(x.shape[2:], shape))
+    fits += require_nonempty(x.shape[2:], shape)
+    return anchored(te.tabulate(shape, element, "grid_sample", fits))
 
 
 def sample_taps(x: Tensor, offsets: Tensor, *, window: Window) -> Tensor:

@@ -28,6 +28,11 @@ def copy(x: Tensor) -> Tensor:
     return te.tabulate(x.shape, lambda *at: x[at], "copy")
 
 
+def anchored(x: Tensor) -> Tensor:
+    """As an operator's second stage, this makes it set the order of its kernel's loops."""
+    return te.tabulate(x.shape, lambda *at: x[at], "anchored")
+
+
 def reshape(x: Tensor, *, shape: Shape) -> Tensor:
     before, after = dims.product(x.shape), dims.product(shape)
     fits = Requirement(

@@ -142,6 +142,7 @@ def argsort(loops: LoopBuilder, result: Array, keys: Array, minima: Array, *, co
     with loops.parallel(rows) as row:
         best = _Pairs(loops, capacity, dtype)
         ceiling = loops.variable("ceiling", te.const(dtype.highest, dtype))
+        _lower_ceiling(loops, ceiling, minima, row, count)
         with (
             loops.count_to("chunk", minima.shape[1]) as chunk,
             loops.when(minima[row, chunk] <= ceiling.value),
@@ -156,6 +157,18 @@ def argsort(loops: LoopBuilder, result: Array, keys: Array, minima: Array, *, co
         best.sort()
         with loops.count_to("rank", count) as rank:
             result[row, rank] = best.index(rank)
+
+
+def _lower_ceiling(loops: LoopBuilder, ceiling: Array, minima: Array, row: Dim, count: Dim) -> None:
+    """Of `count` groups of chunks, each has a key no greater than the greatest of their minima."""
+    chunks, dtype = minima.shape[1], minima.buffer.dtype
+    with loops.when(te.index_value(chunks) >= count):
+        ceiling.set(te.const(0, dtype))
+        with loops.count_to("group", count) as group:
+            least = loops.variable("least", te.const(dtype.highest, dtype))
+            with loops.count_to("member", size := chunks // dims.maximum(count, 1)) as member:
+                least.set(te.minimum(least.value, minima[row, group * size + member]))
+            ceiling.set(te.maximum(ceiling.value, least.value))
 
 
 @sequential(lambda rows: rows.shape[:1])

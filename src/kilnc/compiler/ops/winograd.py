@@ -23,8 +23,14 @@ from kilnc.te import Expr, Tensor
 Matrix = list[list[Fraction]]
 
 # Interpolation points, besides infinity. Points nearer to 1 in magnitude lose fewer digits.
-_POINTS = {2: ("0", "1", "-1"), 4: ("0", "2/3", "-2/3", "3/2", "-3/2")}
-TILE_SIZES = tuple(_POINTS)
+_POINTS = {
+    3: ("0", "1", "-1"),
+    4: ("1/2", "-1/2", "3/2", "-3/2"),
+    5: ("0", "2/3", "-2/3", "3/2", "-3/2"),
+    6: ("1", "-1", "1/3", "-1/3", "2", "-2"),
+    7: ("0", "1", "-1", "1/2", "-1/2", "2", "-2"),
+}
+TILE_SIZES = (2, 4)
 
 
 def _polynomial_with_roots(roots: Sequence[Fraction], length: int) -> list[Fraction]:
@@ -36,21 +42,21 @@ def _polynomial_with_roots(roots: Sequence[Fraction], length: int) -> list[Fract
 
 
 @cache
-def _matrices(size: int) -> tuple[Matrix, Matrix, Matrix]:
+def matrices(size: int, taps: int = 3) -> tuple[Matrix, Matrix, Matrix]:
     """The image, weight and result transforms: `result @ ((weights @ w) * (image @ x))`."""
-    points = list(map(Fraction, _POINTS[size]))
+    points = list(map(Fraction, _POINTS[size + taps - 2]))
     others = [[other for other in points if other != point] for point in points]
-    image = [_polynomial_with_roots(roots, size + 2) for roots in (*others, points)]
+    image = [_polynomial_with_roots(roots, len(points) + 1) for roots in (*others, points)]
     weights = [
-        [point**tap / math.prod(point - root for root in roots) for tap in range(3)]
+        [point**tap / math.prod(point - root for root in roots) for tap in range(taps)]
         for point, roots in zip(points, others, strict=True)
     ]
-    weights.append([Fraction(tap == 2) for tap in range(3)])
+    weights.append([Fraction(tap == taps - 1) for tap in range(taps)])
     result = [[*(point**row for point in points), Fraction(row == size - 1)] for row in range(size)]
     return image, weights, result
 
 
-def _times(matrix: Matrix, row: Dim, vector: Sequence[Expr]) -> Expr:
+def times(matrix: Matrix, row: Dim, vector: Sequence[Expr]) -> Expr:
     """One row of `matrix @ vector`. Once `row` is unrolled, only its nonzero terms are left."""
 
     def combination(factors: list[Fraction]) -> Expr:
@@ -70,12 +76,12 @@ def _both_sides(
 
     def left(p: Dim, q: Dim, *at: Dim) -> Expr:
         squares = [[element(i, j, at) for i in range(columns)] for j in range(columns)]
-        return te.choose(q, [_times(matrix, p, column) for column in squares])
+        return te.choose(q, [times(matrix, p, column) for column in squares])
 
     half = te.tabulate((rows, columns, *rest), left, "half")
     return te.tabulate(
         (rows, rows, *rest),
-        lambda p, q, *at: _times(matrix, q, [half[[p, j, *at]] for j in range(columns)]),
+        lambda p, q, *at: times(matrix, q, [half[[p, j, *at]] for j in range(columns)]),
         name,
     )
 
@@ -83,7 +89,7 @@ def _both_sides(
 def winograd_weights(weights: Tensor, *, size: int) -> Tensor:
     """`[filters, channels, 3, 3]` to `[p, q, channels, filters]`."""
     filters, channels = weights.shape[:2]
-    matrix, rest = _matrices(size)[1], (channels, filters)
+    matrix, rest = matrices(size)[1], (channels, filters)
     if weights.dtype.is_integer:
         matrix = [[2 * factor for factor in row] for row in matrix]
     return _both_sides(matrix, rest, lambda i, j, at: weights[at[1], at[0], i, j], "points")
@@ -97,13 +103,13 @@ def winograd_image(x: Tensor, *, size: int) -> Tensor:
     def element(i: int, j: int, at: Shape) -> Expr:
         return x[at[0], at[3], at[1] * size + i, at[2] * size + j]
 
-    return _both_sides(_matrices(size)[0], rest, element, "points")
+    return _both_sides(matrices(size)[0], rest, element, "points")
 
 
 def winograd_result(products: Tensor, *, size: int, shape: Shape) -> Tensor:
     """`[p, q, batch, y, x, filters]` to `shape`, which is `[batch, filters, height, width]`."""
     tiles = _both_sides(
-        _matrices(size)[2], products.shape[2:], lambda i, j, at: products[[i, j, *at]], "tiles"
+        matrices(size)[2], products.shape[2:], lambda i, j, at: products[[i, j, *at]], "tiles"
     )
 
     def element(n: Dim, c: Dim, h: Dim, w: Dim) -> Expr:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from kilnc import te
 from kilnc.base import dims
 from kilnc.base.dims import Atom, Dim, Variable
-from kilnc.compiler.schedule.nest import Nest, Stage
+from kilnc.compiler.schedule.nest import Loop, Nest, Stage
 
 _LARGEST_BOUND = 1024  # Beyond this, a bound may be a slice's "to the end".
 
@@ -46,16 +46,25 @@ class Region:
     computed: Spans
 
 
-def needed_region(nest: Nest, stage: Stage, known: dict[Stage, Spans]) -> Region:
+def summed_spans(stage: Stage, windows: Mapping[Loop, Span]) -> Spans:
+    """Of the reduction axes: all of each, unless the stage is inside the loop of its window."""
+    if stage.window and stage.window in windows:
+        return dict.fromkeys(stage.reduce_axes, windows[stage.window])
+    return whole(stage.reduce_axes)
+
+
+def needed_region(
+    nest: Nest, stage: Stage, known: dict[Stage, Spans], windows: Mapping[Loop, Span]
+) -> Region:
     """What is read of `stage` while the stages in `known` cover their spans."""
     boxes: list[list[Span | None]] = []
     guarded = False
     for consumer in nest.consumers(stage):
         if consumer not in known:
-            computed = needed_region(nest, consumer, known).computed
-            known[consumer] = {**computed, **whole(consumer.reduce_axes)}
+            computed = needed_region(nest, consumer, known, windows).computed
+            known[consumer] = {**computed, **summed_spans(consumer, windows)}
         for load in consumer.loads(stage.tensor):
-            boxes.append([_span_of(index, known[consumer]) for index in load.indices])
+            boxes.append([span_of(index, known[consumer]) for index in load.indices])
             if load in te.guarded_loads(consumer.value):
                 guarded = guarded or not dims.inside(load.indices, stage.tensor.shape).always
     is_tiled = any(one.padded for one in nest.stages)
@@ -69,7 +78,7 @@ def needed_region(nest: Nest, stage: Stage, known: dict[Stage, Spans]) -> Region
     return Region(stored, {axis: _clamp(span, axis.extent) for axis, span in stored.items()})
 
 
-def _span_of(index: Dim, spans: Spans) -> Span | None:
+def span_of(index: Dim, spans: Spans) -> Span | None:
     """The values that `index` takes, or None where it is not monotonic."""
     if any(isinstance(atom, te.Lookup) for atom in dims.atoms(index)):
         return None

@@ -24,6 +24,9 @@ def parallel_loops(stage: Stage) -> list[Loop]:
 
 def _check_loops(stage: Stage) -> None:
     tasks = parallel_loops(stage)
+    outside = list(dropwhile(lambda x: stage.reduces(x) or x.kind.is_static, stage.loops[:0:-1]))
+    if stage.rescale is not None and stage.reduction and any(map(stage.reduces, outside)):
+        raise ScheduleError(f"{stage.name!r} is rescaled, so its sum can have one outer loop only.")
     for loop in stage.loops:
         where = f"Loop {loop.name!r} of {stage.name!r}"
         if loop.kind is Kind.VECTOR and (loop is not stage.loops[-1] or loop.prefetches):
@@ -82,7 +85,8 @@ def _check_site(nest: Nest, stage: Stage, site: Loop) -> None:
     if site.kind is Kind.VECTOR:
         raise ScheduleError(f"{where}, which is vectorized. Choose a loop further out.")
     for consumer in nest.consumers(stage):
-        if consumer is not host and site not in nest.enclosing(consumer.site):
+        is_inside = consumer is host or site in nest.enclosing(consumer.site)
+        if not (is_inside or (stage.carry and consumer is nest.owner(host.site or site))):
             raise ScheduleError(
                 f"{where}: {consumer.name!r} reads it outside that loop. "
                 f"Compute {consumer.name!r} there too, or {stage.name!r} further out."

@@ -25,6 +25,8 @@ from kilnc.compiler.schedule.bounds_inference import (
     Spans,
     allocated_extent,
     needed_region,
+    span_of,
+    summed_spans,
     whole,
 )
 from kilnc.compiler.schedule.legality import check_nest, parallel_loops
@@ -51,6 +53,7 @@ class _Storage:
 
     buffer: Buffer
     layout: Layout
+    region: Region | None = None  # Of an intermediate.
     start: Dim = 0  # A software pipeline rotates through several copies in one buffer.
 
 
@@ -78,6 +81,15 @@ class _Position:
     accumulators: Buffer | None = None
     resumed: bool = False  # Inside a reduction loop, so that the result so far is in memory.
 
+    @property
+    def windows(self) -> dict[Loop, Span]:
+        """What the current iteration covers, of each loop that is some stage's window."""
+        return {
+            loop: _step_into(0, loop.axis.extent, counter.variable, loop.step, False)[1]
+            for loop, counter in self.counters.items()
+            if loop.is_window
+        }
+
     def flatten(self, value: te.Expr) -> te.Expr:
         """`value` at the start of the spans, reading from buffers."""
 
@@ -95,6 +107,11 @@ class _Position:
 
     def element(self, stage: Stage) -> tuple[Buffer, Dim]:
         return self.place(stage.tensor[stage.indices])
+
+    def so_far(self, stage: Stage) -> te.Expr:
+        """What earlier iterations have left in the stage's element."""
+        stored = stage.tensor[stage.indices]
+        return self.flatten(stored if stage.rescale is None else stored * stage.rescale)
 
 
 def lower(nest: Nest, arguments: Mapping[str, Buffer], lanes: int) -> Block:
@@ -128,8 +145,10 @@ class _Lowering:
             spans = [region.stored[axis] for axis in stage.axes]
             extents = [allocated_extent(span.extent) for span in spans]
             tag, scope = stage.storage_tag, self.scope(stage)
+            is_padded = False
             if stage.loops and stage.loops[-1].kind is Kind.VECTOR and not stage.loops[-1].factored:
-                extents[tag.order[-1]] = self.pitch(extents[tag.order[-1]])
+                is_padded = scope is Scope.THREAD and self.stores_whole_vectors(stage, region)
+                extents[tag.order[-1]] = self.pitch(stage, extents[tag.order[-1]], is_padded)
             if scope is Scope.BLOCK and sum(extent != 1 for extent in extents) > 1:
                 last = next(axis for axis in reversed(tag.order) if extents[axis] != 1)
                 extents[last] = self.bank_padded(stage, extents[last])
@@ -137,8 +156,9 @@ class _Lowering:
             size = layout.bytes(stage.tensor.dtype)
             small = scope is Scope.THREAD and dims.limits(size)[1] <= _MAX_STACK_BYTES
             place = Scope.STACK if small and isinstance(size, int) else scope
-            buffer = Buffer(stage.name, (layout.elements * copies,), stage.tensor.dtype, place)
-            storage[stage.name] = _Storage(buffer, layout, layout.elements * copy)
+            elements = (layout.elements * copies,)
+            buffer = Buffer(stage.name, elements, stage.tensor.dtype, place, is_padded)
+            storage[stage.name] = _Storage(buffer, layout, region, layout.elements * copy)
         inside = replace(position, storage={**position.storage, **storage})
         return inside, [stored.buffer for stored in storage.values()]
 
@@ -155,19 +175,73 @@ class _Lowering:
         access = max((_WIDEST_ACCESS if is_wide else WORD) // stage.tensor.dtype.bytes, 1)
         return dims.round_up(extent - access, 2 * access) + access
 
-    def pitch(self, extent: Dim) -> Dim:
-        """Rows start on a vector boundary."""
-        return extent if extent == 1 else dims.round_up(extent, self.lanes)
+    def stores_whole_vectors(self, stage: Stage, region: Region) -> bool:
+        """Whether only the end of a row can cut a vector short. Masked stores are slow on AMD."""
+        *outer, lanes = stage.loops
+        tag, span = stage.storage_tag, region.stored[lanes.axis]
+        is_innermost = stage.axes[tag.order[-1]] is lanes.axis and not tag.blocks
+        steps = (loop.step for loop in outer if loop.axis is lanes.axis)
+        is_plain = span == region.computed[lanes.axis] and allocated_extent(span.extent) != 1
+        is_cpu = not any(one.thread_loops for one in self.nest.stages)
+        return is_innermost and is_plain and is_cpu and all(x % self.lanes == 0 for x in steps)
+
+    def pitch(self, stage: Stage, extent: Dim, is_padded: bool) -> Dim:
+        """Rows start on a vector boundary. A padded row also has room for its last tile."""
+        *outer, lanes = stage.loops
+        steps = [loop.step for loop in outer if loop.axis is lanes.axis and is_padded]
+        is_one_tile = dims.limits(extent)[1] <= min(steps, default=0)
+        unit = self.lanes if is_one_tile else min(steps, default=self.lanes)
+        return extent if extent == 1 else dims.round_up(extent, unit)
 
     def produce(self, regions: Mapping[Stage, Region], position: _Position) -> Block:
         blocks = []
         for stage, region in regions.items():
             if any(axis.extent == 0 for axis in stage.axes):
                 continue  # Its strides may be zero, which no vector store can have.
-            spans = {**region.computed, **whole(stage.reduce_axes)}
-            body = self.descend(stage, 0, _Position(position.storage, spans, position.counters))
+            spans = {**region.computed, **summed_spans(stage, position.windows)}
+            inside = _Position(position.storage, spans, position.counters)
+            is_before_site = stage.carry and stage.site not in position.counters
+            body = (
+                self.clear(stage, 0, inside) if is_before_site else self.descend(stage, 0, inside)
+            )
             blocks.append(ir.branch(stage.needed, body))
         return ir.concatenate(blocks)
+
+    def attach(
+        self, stage: Stage, loop: Loop, inside: _Position
+    ) -> tuple[_Position, list[Buffer], Block]:
+        """The stages that are computed at `loop`. A carried one is cleared at its home."""
+        stages, known = self.nest.stages, {stage: inside.spans}
+        carried = {
+            x: own
+            for x in stages
+            if x.carry and x.site is loop and (own := inside.storage[x.name].region)
+        }
+        known |= {other: region.computed for other, region in carried.items()}
+        owned = [other for other in stages if self.nest.home(other) is loop]
+        if not owned:
+            return inside, [], ()
+        new = {x: needed_region(self.nest, x, known, inside.windows) for x in owned}
+        inside, buffers = self.allocate_stages(new, inside, loop)
+        order = sorted(new | carried, key=lambda x: (not (x.carry and x in new), stages.index(x)))
+        return inside, buffers, self.produce({x: (new | carried)[x] for x in order}, inside)
+
+    def skipping(self, test: te.Load, position: _Position, body: Block) -> Block:
+        """`body`, if `test` holds anywhere within the position's spans."""
+        flag = Buffer("is_needed", (1,), test.dtype, Scope.STACK)
+        indices, counters = list[Dim](), list[tuple[Variable, Dim]]()
+        for index, extent in zip(test.indices, test.source.shape, strict=True):
+            span = span_of(index, position.spans) or Span(0, extent)
+            counters += [(_counter(f"tile{len(indices)}", extent), span.extent)] * (
+                span.extent != 1
+            )
+            indices.append(span.start + (counters[-1][0].index if span.extent != 1 else 0))
+        element = position.flatten(te.Load(test.source, tuple(indices), test.dtype))
+        search: Block = (ir.Store(flag, 0, flag[0] | element),)
+        for variable, count in reversed(counters):
+            search = ir.loop(variable, count, Kind.SERIAL, search)
+        start = ir.Store(flag, 0, te.const(False, test.dtype))
+        return (ir.Allocate(flag, (start, *search, ir.When(flag[0], body))),)
 
     def descend(self, stage: Stage, depth: int, position: _Position) -> Block:
         """The loops of `stage` from `depth` inward."""
@@ -182,15 +256,14 @@ class _Lowering:
             return (self.store(stage, position),)
         loop = stage.loops[depth]
         inside = self.enter(stage, loop, position)
-        known: dict[Stage, Spans] = {stage: inside.spans}
-        attached = [other for other in self.nest.stages if other.site is loop]
-        regions = {other: needed_region(self.nest, other, known) for other in attached}
-        inside, buffers = self.allocate_stages(regions, inside, loop) if attached else (inside, [])
-        first = self.prefetches(stage, loop, inside) + self.produce(regions, inside)
+        inside, buffers, attached = self.attach(stage, loop, inside)
+        first = self.prefetches(stage, loop, inside) + attached
         rest, own = self.descend(stage, depth + 1, inside), inside.counters[loop]
         if loop.depth > 1:
             return _allocate(buffers, pipelined(own.variable, own.count, loop.depth, first, rest))
         body = _allocate(buffers, first + rest)
+        if loop.only_where is not None:
+            body = self.skipping(loop.only_where, inside, body)
         if loop is stage.warp_loop:  # The loop itself goes around the whole reduction.
             return ir.branch(dims.at_least(own.count - 1, own.index), body)
         if loop.kind is not Kind.PARALLEL:
@@ -251,6 +324,8 @@ class _Lowering:
             return ir.Store(
                 position.storage[stage.name].buffer, value.place.indices[0], value.value
             )
+        if stage.carry:
+            value = stage.carry(position.so_far(stage), value)
         if stage.reduction is None:
             return ir.Store(*position.element(stage), value, streams=stage.streams)
         combiner, strict = stage.reduction.combiner, stage.reduction.strict
@@ -261,9 +336,10 @@ class _Lowering:
 
     def clear(self, stage: Stage, depth: int, position: _Position) -> Block:
         loops = [loop for loop in stage.loops[depth:] if not stage.reduces(loop)]
-        return self.bare_nest(
+        nest = self.bare_nest(
             stage, loops, position, lambda at: (ir.Store(*at.element(stage), _identity(stage)),)
         )
+        return nest if stage.thread_loops else _rolled(nest)
 
     def tile_shape(self, stage: Stage) -> list[Dim]:
         shape = [self.variables[loop].extent for loop in _tile_loops(stage)]
@@ -295,8 +371,7 @@ class _Lowering:
                 lane = Variable("lane", partials)
                 store = ir.Store(registers, self.slot(stage, at) + lane.dim, _identity(stage))
                 return (ir.For(lane, partials, Kind.VECTOR, (store,)),)
-            buffer, offset = at.element(stage)
-            value = buffer[offset] if at.resumed else _identity(stage)
+            value = at.so_far(stage) if at.resumed else _identity(stage)
             return (ir.Store(registers, self.slot(stage, at), value),)
 
         def finish(at: _Position) -> Block:
@@ -430,6 +505,15 @@ def _tile_extent(length: Dim, done: Dim, step: int) -> Dim:
     return extent if dims.limits(extent)[1] <= step else dims.Minimum(step, extent).dim
 
 
+def _rolled(block: Block) -> Block:
+    def rule(loop: ir.Statement) -> ir.Statement | None:
+        if isinstance(loop, ir.For) and loop.kind is Kind.UNROLLED:
+            return replace(loop, kind=Kind.SERIAL, body=_rolled(loop.body))
+        return None
+
+    return ir.rewrite(block, rule)
+
+
 def _allocate(buffers: list[Buffer], body: Block) -> Block:
     for buffer in reversed(buffers):
         body = (ir.Allocate(buffer, body),)
@@ -437,8 +521,9 @@ def _allocate(buffers: list[Buffer], body: Block) -> Block:
 
 
 def _identity(stage: Stage) -> te.Expr:
-    assert stage.reduction is not None
-    return stage.reduction.combiner.identity
+    combiner = stage.reduction.combiner if stage.reduction else stage.carry
+    assert combiner is not None
+    return combiner.identity
 
 
 def _register_depth(stage: Stage) -> int:

@@ -28,6 +28,9 @@ class Loop:
     depth: int = 1  # Of its pipeline: the stages computed in it run `depth - 1` iterations early.
     # Each is a tensor's name, and the loop whose next iteration is prefetched, if any.
     prefetches: list[tuple[str, Loop | None]] = field(default_factory=list)
+    # In its stage's axes. An iteration is skipped if this is false for all that it covers.
+    only_where: te.Load | None = None
+    is_window: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,10 @@ class Stage:
     # Where this is false nothing reads the stage, and its own loads may be out of bounds.
     needed: dims.Condition = dims.ALWAYS
     padded: dict[Variable, Padding] = field(default_factory=dict)
+    # These three are for online softmax.
+    window: Loop | None = None  # Its reduction covers only the terms of this loop's iteration.
+    carry: te.Combiner | None = None  # It joins its value to that of the last iteration of `site`.
+    rescale: te.Load | None = None  # What earlier iterations have left is multiplied by this.
 
     @staticmethod
     def of(tensor: te.Tensor) -> Stage:
@@ -112,7 +119,8 @@ class Stage:
         return next(filter(self.reduces, self.thread_loops), None)
 
     def loads(self, tensor: te.Source) -> list[te.Load]:
-        return [load for load in self.value.loads if load.source is tensor]
+        loads = (*self.value.loads, self.rescale) if self.rescale is not None else self.value.loads
+        return [load for load in loads if load.source is tensor]
 
     def access(self, name: str) -> te.Expr | None:
         """The stage's first read or write of a tensor at indices that do not depend on data."""
@@ -163,12 +171,21 @@ class Nest:
         host = self.owner(site)
         return self.enclosing(host.site) + host.loops[: host.loops.index(site) + 1]
 
+    def home(self, stage: Stage) -> Loop | None:
+        """The loop in which `stage` is allocated. One that is carried outlives its site."""
+        return self.owner(stage.site).site if stage.carry and stage.site else stage.site
+
+    def check_unsealed(self) -> None:
+        if any(stage.carry for stage in self.stages):
+            raise ScheduleError("Stages cannot be added, removed or fused after online_softmax.")
+
     def is_private(self, stage: Stage) -> bool:
         """Whether each thread of a GPU block computes its own copy of `stage`."""
         return any(loop.kind is Kind.THREAD for loop in self.enclosing(stage.site))
 
     def redirect(self, tensor: te.Source, element: Callable[[Shape], te.Expr]) -> None:
         """Make every load of `tensor` a use of `element` instead."""
+        self.check_unsealed()
         for stage in self.stages:
             if stage.loads(tensor):
                 stage.value = te.replace_loads(

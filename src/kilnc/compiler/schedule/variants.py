@@ -126,7 +126,8 @@ def lower_nests(
                 f"A variant tests {unknown.pop()}, which is no size of the kernel. "
                 f"Its sizes are: {', '.join(map(str, definition.sizes)) or 'none'}."
             )
-        body = ir.branch(when, lowering.lower(nest, buffers, lanes), body)
+        own = lowering.lower(nest, buffers, lanes)
+        body = ir.branch(when, ir.substitute(own, when.pinned) if when.pinned else own, body)
     return Function(tuple(buffers.values()), definition.sizes, body)
 
 

@@ -118,6 +118,13 @@ class LoopBuilder:
         with self._block(lambda body: ir.For(counter, extent, Kind.SERIAL, body)):
             yield counter.index
 
+    @contextmanager
+    def lanes(self, width: int, active: Dim) -> Iterator[Dim]:
+        """A vector loop, which may hold only stores to arrays."""
+        lane = Variable(self._name("lane"), width)
+        with self._block(lambda body: ir.For(lane, dims.minimum(width, active), Kind.VECTOR, body)):
+            yield lane.index
+
     def when(self, condition: Expr) -> AbstractContextManager[None]:
         return self._block(lambda body: ir.When(condition, body))
 

@@ -50,6 +50,7 @@ class Buffer(te.Source):
     shape: Shape  # Always of rank 1.
     dtype: DType
     scope: Scope
+    is_padded: bool = False  # Its rows have room for whole vectors, so stores need no mask.
 
     @property
     def elements(self) -> Dim:

@@ -5,6 +5,7 @@
         y[12*r + c] = ...               vector for c < 8:  y[c + 12] = ...
                                         vector for c < 4:  y[c + 20] = ...
 
+With a dynamic extent, the pieces form a loop, so that a short remainder costs only one.
 A tensorized loop that no instruction has matched by now becomes serial.
 """
 
@@ -15,7 +16,7 @@ from functools import lru_cache
 from kilnc.base import dims
 from kilnc.base.dims import Dim, Variable
 from kilnc.ir.loops import ir
-from kilnc.ir.loops.ir import Block, For, Kind, Statement
+from kilnc.ir.loops.ir import Block, For, Kind, Scope, Statement
 
 # Vector loops share their variables, so that equal loads in unrolled copies are one expression.
 _lane = lru_cache(maxsize=1 << 10)(Variable)
@@ -54,17 +55,27 @@ def _split_vector(loop: For, lanes: int) -> Block:
     assert isinstance(width, int)
     lane = _lane(loop.variable.name, register_width(width, lanes))
     assert isinstance(lane.extent, int)
+    is_dynamic = not isinstance(loop.extent, int) and width > lane.extent
+    if is_dynamic and not any(
+        x.scope is Scope.REGISTER for used in ir.accessed_buffers(loop.body) for x in used
+    ):
+        piece = Variable(f"{lane.name}.piece", dims.ceil_div(width, lane.extent))
+        first, count = piece.dim * lane.extent, dims.ceil_div(loop.extent, lane.extent)
+        body = ir.substitute(loop.body, {loop.variable: lane.dim + first})
+        vector = ir.loop(lane, dims.minimum(loop.extent - first, lane.extent), Kind.VECTOR, body)
+        return ir.loop(piece, count, Kind.SERIAL, vector)
     pieces: list[Block] = []
     for start in range(0, width, lane.extent):
         extent = dims.minimum(loop.extent - start, lane.extent)
         if dims.limits(extent)[1] <= 0:
             break
         body = ir.substitute(loop.body, {loop.variable: lane.dim + start})
-        piece = ir.loop(lane, extent, Kind.VECTOR, body)
+        own = ir.loop(lane, extent, Kind.VECTOR, body)
         # A load that has become uniform is not masked, so skip the piece if no lane is active.
-        if _uniform_loads(body, lane) > _uniform_loads(loop.body, loop.variable):
-            piece = ir.branch(dims.at_least(extent, 1), piece)
-        pieces.append(piece)
+        is_unmasked = _uniform_loads(body, lane) > _uniform_loads(loop.body, loop.variable)
+        if is_unmasked or (start and all(store.partial for store in ir.stores(body))):
+            own = ir.branch(dims.at_least(extent, 1), own)
+        pieces.append(own)
     return ir.concatenate(pieces)
 
 

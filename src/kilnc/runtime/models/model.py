@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 import os
 import secrets
 from abc import ABC, abstractmethod
@@ -21,7 +22,7 @@ from kilnc.base.dtypes import Array
 from kilnc.base.errors import ArtifactError, InputError
 from kilnc.runtime import abi
 from kilnc.runtime.abi import address_of
-from kilnc.runtime.arena import Workspace, words
+from kilnc.runtime.arena import LARGE_BYTES, Workspace, words
 from kilnc.runtime.arguments.dimensions import (
     Shape,
     bind_dimensions,
@@ -46,7 +47,7 @@ from kilnc.runtime.system.thread_pool import start_pool, thread_count
 
 Feeds = Mapping[str, Any]  # Arrays by name.
 # What input shapes determine: dynamic dimensions, and output shapes that do not depend on data.
-_Signature = tuple[list[Any], list[Shape | None]]
+_Signature = tuple[list[Any], list[Shape | None], bool]  # And whether the outputs are large.
 _MAX_SIGNATURES = 1024
 _MAX_LISTED_NODES = 8
 _random_bits = partial(secrets.randbits, 56)
@@ -240,7 +241,9 @@ class NativeModel(Model):
         sizes = bind_dimensions(self.inputs, shapes, self._scalars_or_vectors)
         blocks = enumerate(self.variant["output_blocks"])
         outputs = [self._output_shape(at, sizes) if block is None else None for at, block in blocks]
-        signature = [sizes.get(name, 0) for name in self.variant["sizes"]], outputs
+        pairs = zip(outputs, self.outputs, strict=True)
+        total = sum(math.prod(shape or ()) * spec.dtype.itemsize for shape, spec in pairs)
+        signature = [sizes.get(x, 0) for x in self.variant["sizes"]], outputs, total >= LARGE_BYTES
         if len(self._signatures) >= _MAX_SIGNATURES:
             self._signatures.clear()
         self._signatures[shapes] = signature
@@ -250,7 +253,7 @@ class NativeModel(Model):
         self, arrays: list[Array], workspace: Workspace, buffers: OutputBuffers | None = None
     ) -> dict[str, Array]:
         shapes = tuple([array.shape for array in arrays])
-        sizes, output_shapes = self._signatures.get(shapes) or self._signature(shapes)
+        sizes, output_shapes, is_large = self._signatures.get(shapes) or self._signature(shapes)
         workspace.sizes[:] = sizes
         for position, draw in self._seeds:
             workspace.sizes[position] = draw()
@@ -266,7 +269,11 @@ class NativeModel(Model):
             if shape is not None:
                 try:
                     if (result := results[spec.name]) is None:
-                        results[spec.name] = result = np.empty(shape, spec.dtype)
+                        if is_large and math.prod(shape) * spec.dtype.itemsize >= LARGE_BYTES:
+                            result = workspace.large_array(number, shape, spec.dtype)
+                        else:
+                            result = np.empty(shape, spec.dtype)
+                        results[spec.name] = result
                 except (MemoryError, ValueError):
                     raise no_memory(f"output {spec.name!r}", shape) from None
                 tensors[number] = address_of(result)

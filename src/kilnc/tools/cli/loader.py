@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kilnc.base.errors import KilnError
 from kilnc.base.npz import read_arrays
 from kilnc.base.progress import progress_bar
 from kilnc.runtime import Model, load
 from kilnc.runtime.models.loading import is_compiled, read_model
-from kilnc.tools.cli.options import parse_shapes, parse_values, split_list
+from kilnc.tools.cli.options import parse_points, parse_shapes, parse_values, split_list
 
 if TYPE_CHECKING:
     from kilnc.compiler.job import Job
@@ -31,24 +31,33 @@ class ModelLoader:
     records: Path | None
     inputs: Path | None = None  # To measure backends on.
     value: list[str] | None = None
+    at: list[str] | None = None
+    padding: str | None = None
     will_run: bool = True  # If not, a .kiln file may be for another machine.
     onnx_path: Path | None = None  # Set once an ONNX file is compiled.
 
     def __post_init__(self) -> None:
         self.shapes, self.is_compiled = parse_shapes(self.shape), is_compiled(self.location)
-        self.values = parse_values(self.value)
+        self.values, self.points = parse_values(self.value), parse_points(self.at)
+
+    @property
+    def timed_shapes(self) -> Shapes:
+        """To make up inputs with."""
+        return {**next(iter(self.points), {}), **self.shapes}
 
     def job(self, examples: Shapes | None = None) -> Job:
         from kilnc.compiler.job import Job  # A .kiln file runs without the compiler.
 
         options = self.shapes, self.target, self.precision.lower(), self.threads, self.records
-        return Job.of(self.location, *options, values=self.values, examples=examples)
+        named: dict[str, Any] = {"values": self.values, "at": self.points, "padding": self.padding}
+        return Job.of(self.location, *options, **named, examples=examples)
 
     @cached_property
     def model(self) -> Model:
         if self.is_compiled:
-            if (self.target, self.precision, self.backends) != ("host", "f32", None) or self.values:
-                flags = "--target, --precision, --backends and --value"
+            options = self.target, self.precision, self.backends, self.padding
+            if options != ("host", "f32", None, None) or self.values:
+                flags = "--target, --precision, --backends, --value and --padding"
                 raise KilnError(f"{self.location} is already compiled. Leave out {flags}.")
             return (load if self.will_run else read_model)(self.location, self.threads)
         from kilnc.partition.fallback import compile_job

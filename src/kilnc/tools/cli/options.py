@@ -28,6 +28,13 @@ ValueOption = Annotated[
     list[str] | None,
     typer.Option("--value", metavar="NAME=VALUE", help="Pin an input, such as sr=16000 or to=3,4."),
 ]
+AtOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME=AxB", help="Optimize for a shape that stays dynamic. Repeatable."),
+]
+PaddingOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Skip the tokens where this input is 0.")
+]
 TargetOption = Annotated[
     str,
     typer.Option(
@@ -60,16 +67,21 @@ def split_list(text: str | None) -> list[str]:
     return [item.strip().lower() for item in (text or "").split(",") if item.strip()]
 
 
-def parse_shapes(given: list[str] | None) -> dict[str, tuple[int, ...]]:
+def parse_shapes(given: list[str] | None, flag: str = "--shape") -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
     for text in given or ():
         name, _, sizes = (part.strip() for part in text.rpartition("="))
         if not name or not re.fullmatch(r"(\d{1,18}(\s*[xX\u00d7,]\s*\d{1,18})*)?", sizes):
-            raise KilnError(f"--shape {text!r} should look like input_ids=1x128.")
+            raise KilnError(f"{flag} {text!r} should look like input_ids=1x128.")
         shape = tuple(map(int, re.findall(r"\d+", sizes)))
         if shapes.setdefault(name, shape) != shape:
-            raise KilnError(f"--shape gives {name!r} two different shapes.")
+            raise KilnError(f"{flag} gives {name!r} two different shapes.")
     return shapes
+
+
+def parse_points(given: list[str] | None) -> list[dict[str, tuple[int, ...]]]:
+    """Each `--at` is one call's shapes, joined by `+`."""
+    return [parse_shapes(point.split("+"), "--at") for point in given or ()]
 
 
 def parse_values(given: list[str] | None) -> dict[str, Any]:

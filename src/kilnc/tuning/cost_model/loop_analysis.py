@@ -111,7 +111,7 @@ class _Analyzer:
                 case ir.Allocate(buffer, body):
                     self.allocations[buffer] = len(loops)
                     yield from self.block(body, loops, share)
-                case ir.AsyncCopies(body):
+                case ir.AsyncCopies(body) | ir.When(_, body):
                     yield from self.block(body, loops, share)
                 case ir.Prefetch() if loops:
                     next((x for x in loops if not x.kind.is_static), loops[0]).prefetches += 1

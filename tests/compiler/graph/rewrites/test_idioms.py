@@ -26,3 +26,11 @@ def test_softmax_and_its_logarithm_are_recognized():
     total = op.reduce(weights := op.exp(shifted), reducer=te.sum, axes=(1,))
     assert recognized(op.divide(weights, total)) == "softmax(x)"
     assert recognized(op.subtract(shifted, op.log(total))) == "log_softmax(x)"
+
+
+def test_hard_swish_loses_its_division():
+    def spelled(top):
+        return op.divide(op.multiply(X, op.minimum(op.maximum(op.add(X, 3), 0), top)), 6)
+
+    assert recognized(spelled(6)) == "mul(x, hard_sigmoid(x))"
+    assert recognized(spelled(5)) == show(spelled(5))

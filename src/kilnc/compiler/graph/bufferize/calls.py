@@ -42,7 +42,7 @@ class Procedure:
 def outline(graph: Graph, library: KernelLibrary, choices: GraphChoices) -> Procedure:
     # Layouts come before fusion, which must know along which axes a kernel's rows lie.
     graph, layouts = choose_layouts(graph)
-    groups = fuse_by_choice(graph, layouts, choices)
+    groups = fuse_by_choice(graph, layouts, choices, library.target)
     kernels = [group for group in groups if not group.root.is_a(ops.control, ops.result)]
     calls: dict[Node, KernelCall | RegionCall]
     calls = {call.result: call for call in library.calls(kernels, layouts)}

@@ -22,8 +22,7 @@ from kilnc.compiler.schedule import Definition, define
 from kilnc.ir.layout import Layout, reorder
 from kilnc.ir.loops.builder import LoopBuilder
 
-_QUANTIZING = (ops.quantize, ops.requantize, ops.dequantize)
-_SCALING = (*_QUANTIZING, ops.multiply, ops.add)
+_SCALING = (ops.quantize, ops.requantize, ops.dequantize, ops.multiply, ops.add)
 # Operators that take any extents, and the attributes in which they have them.
 _ANY_EXTENTS = {*ops.ELEMENTWISE, ops.reshape, ops.transpose, ops.expand, ops.slice_axis, reorder}
 _EXTENT_ATTRIBUTES = ("shape", "start", "length")
@@ -92,8 +91,8 @@ class Body:
 
     @property
     def scalars(self) -> list[Node]:
-        """The inlined scales and zero points that could be arguments instead."""
-        if self.root.is_constant or not any(x.is_a(*_QUANTIZING) for x in self.attributes):
+        """The inlined scales, shifts and zero points that could be arguments instead."""
+        if self.root.is_constant:
             return []
         fixed = {x for op in self.attributes if not op.is_a(*_SCALING) for x in op.inputs}
         return [x for x in self.nodes if x.scalar is not None and x not in fixed]
@@ -196,7 +195,7 @@ def _families(bodies: Iterable[Body], blanked: Callable[[Body], Body]) -> Iterab
 
 
 def pass_differing_scalars(bodies: Iterable[Body]) -> Iterator[Body]:
-    """Quantized layers that differ only in their scales read those as weights."""
+    """Layers that differ only in their scales, as quantized ones do, read those as weights."""
     for family in _families(bodies, lambda body: body.reading(body.scalars)):
         scalars = [body.scalars for body in family]
         differ = [len({x.scalar for x in peers}) > 1 for peers in zip(*scalars, strict=True)]

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable
 
 from kilnc.base import dims
 from kilnc.base.target import Target
-from kilnc.compiler import costs
+from kilnc.compiler import costs, ops
 from kilnc.compiler.graph.fusion.bodies import Body
 from kilnc.compiler.graph.nodes import Node, Operation
 from kilnc.compiler.graph.operator_analysis import OperatorKind
@@ -45,4 +45,5 @@ def _cycles(body: Body, target: Target) -> float:
 def _operations(node: Operation) -> int:
     if node.kind is OperatorKind.OPAQUE:
         return dims.typical(dims.product(node.inputs[0].shape))
-    return node.instance.operations
+    is_depthwise = node.is_a(ops.convolve) and node["groups"] > 1
+    return node.instance.operations * (costs.UNSHARED_LOADS_FACTOR if is_depthwise else 1)

@@ -6,20 +6,23 @@ kernel keeps a form that one sketch covers:
 - elementwise work, perhaps as the epilogue of one contraction or reduction, its *anchor*;
 - stages that share *rows*: leading axes along which each needs only the same slice of the others.
 
-Rows run through a contraction in one pattern, attention: a matrix product with no constant operand,
-which follows a multi-stage operator such as softmax. The product before that then joins too.
+Rows run through a contraction in two patterns. Attention is `attend`, or a matrix product with no
+constant operand which follows a multi-stage operator; the product before that joins too. A *strip*
+is a pointwise convolution, with the depthwise one before it.
 
 Views belong to no group. Every kernel that reads one applies it to its own loads.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from kilnc.base import dims
+from kilnc.base.target import Target
 from kilnc.compiler import costs, ops
 from kilnc.compiler.graph.choices import GraphChoices
+from kilnc.compiler.graph.fusion.strips import choose_strips, depthwise_before
 from kilnc.compiler.graph.layouts import BufferLayouts
 from kilnc.compiler.graph.nodes import Graph, Node, Operation
 from kilnc.compiler.graph.operator_analysis import AxisMap, OperatorKind
@@ -33,10 +36,12 @@ _OPTIONS = ("fused", "apart")
 @dataclass(eq=False)
 class FusionGroup:
     root: Operation
+    strips: Collection[Node]  # The pointwise convolutions that are to run in strips.
     members: set[Node] = field(default_factory=set)
     anchored: bool = False
     rows: frozenset[int] | None = None  # The root's outer axes that all stages loop over together.
-    is_attention: bool = False  # The rows run through a contraction.
+    is_attention: bool = False
+    pointwise: Node | None = None  # The second convolution of a strip.
 
 
 @dataclass(frozen=True)
@@ -57,10 +62,11 @@ class _Use:
 
 
 def fuse_by_choice(
-    graph: Graph, layouts: BufferLayouts, choices: GraphChoices
+    graph: Graph, layouts: BufferLayouts, choices: GraphChoices, target: Target
 ) -> list[FusionGroup]:
     """As `fuse`, but a tuning record may keep a contraction apart from its epilogue."""
-    groups, apart = fuse(graph, layouts), set[Node]()
+    strips = choose_strips(graph, choices, target)
+    groups, apart = fuse(graph, layouts, strips=strips), set[Node]()
     for group in groups:
         work = [
             x for x in group.members if isinstance(x, Operation) and x.kind is not OperatorKind.VIEW
@@ -71,11 +77,15 @@ def fuse_by_choice(
             nodes = (origin for node in work for origin in node.origins)
             if choices.choose(f"fuse {sorted(parts)}", nodes, _OPTIONS, "fused") == "apart":
                 apart.update(products)
-    return fuse(graph, layouts, apart=apart) if apart else groups
+    return fuse(graph, layouts, apart=apart, strips=strips) if apart else groups
 
 
 def fuse(
-    graph: Graph, layouts: BufferLayouts, constants: bool = False, apart: Iterable[Node] = ()
+    graph: Graph,
+    layouts: BufferLayouts,
+    constants: bool = False,
+    apart: Iterable[Node] = (),
+    strips: Collection[Node] = (),
 ) -> list[FusionGroup]:
     """The groups, in an order in which they can run. With `constants`, those of constant nodes."""
     uses: dict[Node, dict[FusionGroup, _Use]] = {node: {} for node in graph.nodes}
@@ -90,7 +100,7 @@ def fuse(
             may_fuse = len(own) == 1 and node not in pinned and not node.is_a(ops.copy)
             may_fuse = may_fuse and node.kind not in _ALONE
             if not (may_fuse and _try_fusing(node, own[0], layouts)):
-                groups.append(FusionGroup(node))
+                groups.append(FusionGroup(node, strips))
                 own = [_Use(groups[-1], tuple(range(node.rank)))]
                 _start_group(node, own[0], layouts)
             own[0].group.members.add(node)
@@ -123,7 +133,9 @@ def _use_of_input(node: Operation, number: int, use: _Use, assembled: bool) -> _
     must_be_stored = use.must_be_stored or assembled or rereads
     must_be_stored = must_be_stored or node.kind in (OperatorKind.TRANSFORM, *_ALONE)
     if node.kind is OperatorKind.CONTRACTION:
-        must_be_stored = not (group.is_attention and number == 0 and _follows_softmax(node))
+        is_chained = node is group.pointwise or (group.is_attention and _follows_softmax(node))
+        must_be_stored = not (is_chained and number == 0)
+    must_be_stored = must_be_stored or (node.is_a(ops.attend) and number > 0)
     once = use.once and instance.reads_once[number]
     return _Use(group, axes, once, use.aligned and (elementwise or regroups_rows), must_be_stored)
 
@@ -156,20 +168,28 @@ def _try_fusing(node: Operation, use: _Use, layouts: BufferLayouts) -> bool:
     if node.kind is OperatorKind.ELEMENTWISE:
         return (use.once and group.rows is None) or _try_sharing_rows(use, use.axes, layouts)
     anchors = node.kind in (OperatorKind.CONTRACTION, OperatorKind.TRANSFORM)
+    if group.pointwise:
+        is_own = node is depthwise_before(group.pointwise)
+        return is_own and _try_sharing_rows(use, use.axes, layouts)
     if anchors and group.rows is not None:
         weightless = node.is_a(ops.matmul) and not any(source.is_constant for source in node.inputs)
         return group.is_attention and weightless and _try_sharing_rows(use, use.axes, layouts)
     if not anchors:
-        kept = node.instance.axis_maps[0]
+        kept = next(iter(node.instance.axis_maps), ())
         axes = tuple(use.axes[axis] for axis in kept if axis is not None)
         stands_alone = node.kind is OperatorKind.REDUCTION and use.aligned and group.rows is None
         if not stands_alone:
-            return _try_sharing_rows(use, axes, layouts)
+            joins = _try_sharing_rows(use, axes, layouts)
+            group.is_attention |= joins and node.is_a(ops.attend)
+            return joins
     if group.anchored or not use.aligned or not _same_order(node, group.root, layouts):
         return False
     if _follows_softmax(node) and node.shape == group.root.shape:
         group.is_attention = _try_sharing_rows(use, use.axes[:-1], layouts)
-    group.anchored = not group.is_attention
+    may_strip = node in group.strips and node.shape == group.root.shape
+    if may_strip and _try_sharing_rows(use, (use.axes[0], *use.axes[2:]), layouts):
+        group.pointwise = node
+    group.anchored = not (group.is_attention or group.pointwise)
     return True
 
 

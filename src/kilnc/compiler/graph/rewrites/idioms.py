@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from kilnc import te
+from kilnc.base import dtypes
 from kilnc.compiler import ops
 from kilnc.compiler.graph.folding import apply
 from kilnc.compiler.graph.nodes import Graph, Node, Operation
@@ -41,6 +42,21 @@ def recognize_gelu(node: Operation, graph: Graph) -> Node | None:
     return None
 
 
+def recognize_hard_swish(node: Operation, graph: Graph) -> Node | None:
+    """x * clip(x + 3, 0, 6) / 6  ->  x * hard_sigmoid(x), which needs no division."""
+    if not node.is_a(ops.multiply, ops.divide) or node.dtype is not dtypes.float32:
+        return None
+    operands, scale = _factors(node, graph)
+    is_sixth = len(operands) == 2 and math.isclose(scale, 1 / 6, rel_tol=2e-7)
+    for x, gate in (operands, operands[::-1]) if is_sixth else ():
+        for operator, number in (ops.minimum, 6), (ops.maximum, 0), (ops.add, 3):
+            gate, operand = constant_operand(gate, operator) or (node, node)
+            gate = gate if operand.scalar == number else node
+        if gate is x and x.shape == node.shape:
+            return apply(ops.multiply, x, apply(ops.hard_sigmoid, x, alpha=1 / 6, beta=0.5))
+    return None
+
+
 def _reduction_of(node: Node, reducer: te.Reducer) -> tuple[Node, Axes] | None:
     """Narrow floats are reduced between two casts."""
     inner = node.inputs[0] if node.is_a(ops.cast) else node
@@ -73,4 +89,4 @@ def recognize_softmax(node: Operation, graph: Graph) -> Node | None:
     return apply(function, x, axes=axes) if node.inputs[0] is wanted else None
 
 
-RULES: list[Rule] = [recognize_gelu, recognize_softmax]
+RULES: list[Rule] = [recognize_gelu, recognize_hard_swish, recognize_softmax]

@@ -26,9 +26,12 @@ def round_products(graph: Graph) -> Graph:
 
 def gains_from_rounding(node: Node) -> bool:
     """Short sums gain little, and are where exporters multiply positions by rotary frequencies."""
-    if not node.is_a(ops.matmul, ops.convolve) or node.dtype is not float32 or node.is_constant:
+    is_product = node.is_a(ops.matmul, ops.convolve, ops.attend)
+    if not is_product or node.dtype is not float32 or node.is_constant:
         return False
-    left, right = node.inputs
+    left, right, *_ = node.inputs
+    if node.is_a(ops.attend):
+        return dims.typical(left.shape[-1]) >= costs.MIN_BFLOAT16_DEPTH
     if node.is_a(ops.matmul):
         # Winograd's transform back would magnify the rounding many times.
         is_winograd = right.is_a(ops.winograd_weights)
@@ -60,6 +63,9 @@ class _Rounder:
     copies: dict[Node, Node] = field(default_factory=dict)
 
     def rebuilt(self, node: Operation) -> Node:
+        if gains_from_rounding(node) and node.is_a(ops.attend):  # It rounds its own weights.
+            scores, _, *visible = (self.new[source] for source in node.inputs)
+            return node.with_inputs([scores, self.rounded(node.inputs[1]), *visible])
         if gains_from_rounding(node):
             attributes = (*node.attributes, ("widen", True))
             product = Operation(node.operator, tuple(map(self.rounded, node.inputs)), attributes)
@@ -85,12 +91,13 @@ class _Rounder:
     def is_kept_rounded(self, node: Node) -> bool:
         if not isinstance(node, Operation) or node.is_constant or node in self.graph.results:
             return False
-        others = [reader for reader in self.graph.consumers[node] if not self.rounds(reader)]
+        others = [reader for reader in self.graph.consumers[node] if not self.rounds(reader, node)]
         residuals = all(reader.is_a(ops.add) and reader.shape == node.shape for reader in others)
         return residuals and len(others) < len(self.graph.consumers[node])
 
-    def rounds(self, reader: Operation) -> bool:
-        """Whether `reader` needs only the rounded copy of its operand."""
+    def rounds(self, reader: Operation, operand: Node) -> bool:
+        """Whether `reader` needs only the rounded copy of `operand`."""
         while _commutes_with_rounding(reader) and self.graph.has_one_consumer(reader):
-            (reader,) = self.graph.consumers[reader]
-        return gains_from_rounding(reader)
+            operand, (reader,) = reader, self.graph.consumers[reader]
+        is_scores = reader.is_a(ops.attend) and reader.inputs[0] is operand
+        return gains_from_rounding(reader) and not is_scores

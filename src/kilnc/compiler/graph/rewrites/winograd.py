@@ -1,22 +1,26 @@
 """Winograd's convolution, where its fewer multiplications outweigh its larger weights.
 
 convolve(x, w)  ->  winograd_result(winograd_image(x) @ winograd_weights(w))
+
+That is for 3 x 3 windows. Any other, dilated or not, can be transformed along one axis.
 """
 
 from __future__ import annotations
 
 import math
+from collections import Counter
 
 from kilnc.base import dims, dtypes
 from kilnc.base.dtypes import DType
 from kilnc.base.target import WORD, Target
 from kilnc.compiler import costs, ops
-from kilnc.compiler.graph.choices import GraphChoices
+from kilnc.compiler.graph.choices import GraphChoices, Option
 from kilnc.compiler.graph.folding import apply
 from kilnc.compiler.graph.nodes import Graph, Node, Operation, constant
+from kilnc.compiler.graph.operator_analysis import Instance
 from kilnc.compiler.graph.rewriter import Rule
 
-_OPTIONS = (0, *ops.TILE_SIZES)  # Direct, or Winograd's with tiles of such a size.
+_LINES = "lines"  # The other options are 0 for the direct form, and the sizes of square tiles.
 _MAX_INTEGER_CHANNELS = dtypes.int32.highest // (4 * 9 * 255**2)  # Sums come out 4 times as large.
 
 
@@ -26,55 +30,90 @@ def winograd_rule(target: Target, bfloat16: bool, choices: GraphChoices) -> Rule
     if bfloat16:
         advantage *= max(dot.group * dot.rows for dot in target.dots_on([dtypes.bfloat16]))
 
+    work = Counter[Instance]()
+
     def use_winograd(node: Operation, graph: Graph) -> Node | None:
-        if not node.is_a(ops.convolve) or node in graph.results:
+        if not node.is_a(ops.convolve):
             return None
         if node.inputs[0].dtype is dtypes.int16 and node.dtype is dtypes.int32:
             return _by_winograd(node, 2) if pays_in_integers(node, target) else None
         if node.dtype is not dtypes.float32 or not _is_eligible(node):
             return None
+        options: list[Option] = [
+            0,
+            *ops.TILE_SIZES * _is_square(node),
+            *[_LINES] * bool(_line(node)),
+        ]
+        if len(options) == 1:
+            return None
         name = f"convolve {node.shape} by {node.inputs[1].shape}" + " in bfloat16" * bfloat16
-        cycles = {
-            size: _cycles(node, size, target) * (advantage if size else 1) for size in _OPTIONS
-        }
-        size = choices.choose(name, node.origins, _OPTIONS, min(cycles, key=cycles.__getitem__))
-        return _by_winograd(node, size) if size else None
+        cycles = {x: _cycles(node, x, target) * (advantage if x else 1) for x in options}
+        if not work:  # Of the graph as it came, since this rule takes its convolutions away.
+            for other in (x for x in graph.nodes if isinstance(x, Operation) and not x.is_constant):
+                work[other.instance] += other.instance.operations
+        if work[node.instance] < costs.WINOGRAD_MIN_SHARE * work.total():
+            cycles[0] = 0
+        chosen = choices.choose(name, node.origins, options, min(cycles, key=cycles.__getitem__))
+        if isinstance(chosen, str):
+            return _by_lines(node)
+        return _by_winograd(node, chosen) if chosen else None
 
     return use_winograd
 
 
 def _is_eligible(node: Operation) -> bool:
-    if not node.is_a(ops.convolve) or node.is_constant:
+    if not node.is_a(ops.convolve) or node.is_constant or node["groups"] != 1:
         return False
     weights = node.inputs[1]
-    plain = (node["strides"], node["dilations"], node["groups"]) == ((1, 1), (1, 1), 1)
-    wide = min(map(dims.typical, weights.shape[:2])) >= costs.WINOGRAD_MIN_CHANNELS
-    return plain and wide and weights.is_constant and weights.shape[2:] == (3, 3)
+    is_wide = min(map(dims.typical, weights.shape[:2])) >= costs.WINOGRAD_MIN_CHANNELS
+    return is_wide and weights.is_constant
+
+
+def _is_square(node: Operation) -> bool:
+    is_plain = (node["strides"], node["dilations"]) == ((1, 1), (1, 1))
+    return is_plain and node.inputs[1].shape[2:] == (3, 3)
+
+
+def _line(node: Operation) -> ops.Line | None:
+    """The axis with the most taps, among those with no stride."""
+    axes = zip(node.inputs[1].shape[2:], node["dilations"], strict=True)
+    lines = [ops.Line(axis, dims.typical(taps), step) for axis, (taps, step) in enumerate(axes)]
+    possible = [line for line in lines if line.taps > 1 and node["strides"][line.axis] == 1]
+    return max(possible, key=lambda line: line.taps, default=None)
 
 
 def pays_in_integers(node: Operation, target: Target) -> bool:
     """For a convolution of bytes centred in 16 bits, which leaves room to transform them."""
-    if not _is_eligible(node) or dims.limits(node.inputs[1].shape[1])[1] > _MAX_INTEGER_CHANNELS:
+    if not (_is_eligible(node) and _is_square(node)):
+        return False
+    if dims.limits(node.inputs[1].shape[1])[1] > _MAX_INTEGER_CHANNELS:
         return False
     direct, tiled = (_cycles(node, size, target, dtypes.int16) for size in (0, 2))
     return tiled * costs.WINOGRAD_MIN_GAIN < direct
 
 
-def _cycles(node: Operation, size: int, target: Target, dtype: DType = dtypes.float32) -> float:
-    """An estimate for Winograd tiles of `size`, or for the direct form if that is 0."""
-    batch, filters, height, width = map(dims.typical, node.shape)
-    channels = dims.typical(node.inputs[1].shape[1])
-    points = (size + 2) ** 2 if size else 9
-    tiles = batch * math.ceil(height / (size or 1)) * math.ceil(width / (size or 1))
+def _cycles(
+    node: Operation, option: Option, target: Target, dtype: DType = dtypes.float32
+) -> float:
+    batch, filters, *space = map(dims.typical, node.shape)
+    _, channels, *window = map(dims.typical, node.inputs[1].shape)
+    points, taps = 1, math.prod(window)  # Each point of a tile is a convolution with such taps.
+    if option == _LINES and (line := _line(node)):
+        points, taps = line.points, taps // line.taps * line.pieces
+        space[line.axis] = dims.typical(line.tiles(space[line.axis]))
+    elif isinstance(option, int) and option:
+        points, taps, space = (option + 2) ** 2, 1, [math.ceil(x / option) for x in space]
+    tiles = batch * math.prod(space)
     vectors_in, vectors_out = (math.ceil(count / target.lanes) for count in (channels, filters))
     rate = target.core.fma_ports / (1 if target.fused_multiply_add else 2)
-    arithmetic = points * tiles * channels * vectors_out / (rate * WORD / dtype.bytes)
-    streaming = points * channels * filters * dtype.bytes / costs.WINOGRAD_WEIGHT_BANDWIDTH
+    arithmetic = points * taps * tiles * channels * vectors_out / (rate * WORD / dtype.bytes)
+    weights = points * taps * channels * filters * dtype.bytes
+    streaming = weights / costs.WINOGRAD_WEIGHT_BANDWIDTH
     transformed = points * tiles * (vectors_in + vectors_out)
     transforms = transformed * costs.WINOGRAD_TRANSFORM_CYCLES * target.lanes / 8
     # Measured: at twice the rate of multiplication, little of the streaming is hidden.
     busy = arithmetic + streaming if dtype.is_integer else max(arithmetic, streaming)
-    return busy + (transforms if size else 0)
+    return busy + (transforms if option else 0)
 
 
 def _by_winograd(node: Operation, size: int) -> Node:
@@ -93,3 +132,14 @@ def _by_winograd(node: Operation, size: int) -> Node:
     products = apply(ops.matmul, rows, weights, **({"widen": True} if x.dtype.is_integer else {}))
     by_tile = apply(ops.reshape, products, shape=(*points, *tiles, node.shape[1]))
     return apply(ops.winograd_result, by_tile, size=size, shape=node.shape)
+
+
+def _by_lines(node: Operation) -> Node:
+    (x, weights), line = node.inputs, _line(node)
+    assert line is not None
+    forward, back = (constant(matrix, node.dtype) for matrix in line.matrices[1:])
+    image = apply(ops.line_image, x, line=line, outputs=node.shape[2 + line.axis])
+    weights = apply(ops.line_weights, weights, forward, line=line)
+    geometry = {name: node[name] for name in ("strides", "dilations")}
+    products = apply(ops.line_products, image, weights, **geometry)
+    return apply(ops.line_result, products, back, line=line, shape=node.shape)

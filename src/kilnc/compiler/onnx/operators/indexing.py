@@ -8,6 +8,7 @@ from kilnc import te
 from kilnc.base import dims, dtypes
 from kilnc.compiler import ops
 from kilnc.compiler.graph import Node, apply
+from kilnc.compiler.graph.rewrites.scans import true_positions
 from kilnc.compiler.onnx.attributes import axis_of, choose, static_size
 from kilnc.compiler.onnx.builders import (
     cast,
@@ -141,6 +142,8 @@ def compress(x: Node, condition: Node, *, context: Context, axis: int | None = N
 @operator("NonZero", since=9)
 def nonzero(x: Node, *, context: Context) -> Node:
     shape = x.shape or (1,)
+    if not (x.is_constant or x.is_small):  # Only tensor expressions fold.
+        return true_positions(cast(x, dtypes.bool_), context.define_size)
     ones = cast(cast(raveled(x), dtypes.bool_), dtypes.int64)
     count = context.define_size(apply(ops.reduce, ones, axes=(0,), reducer=te.sum))
     positions = apply(ops.positions_of_steps, apply(ops.cumulative_sum, ones, axis=0), length=count)

@@ -122,8 +122,9 @@ def resize(
     if mode != "nearest":
         x = widened(x) if dtype.is_float else cast(x, dtypes.float64)
     masks = []
-    # The last axis needs gathers, so it goes when the image is smallest. Antialiasing shrinks it.
-    for axis in changes if antialias else reversed(changes):
+    # The last axis needs gathers, so it goes when the image is smallest: first, if that only grows.
+    grows = all((axis.scale.scalar or 0) >= 1 for axis in changes)
+    for axis in reversed(changes) if grows else changes:
         extent = x.shape[axis.index]
         geometry = {"extent": extent, "length": axis.length, "span": axis.span}
         positions = apply(ops.source_positions, axis.scale, mode=mapping, **geometry)

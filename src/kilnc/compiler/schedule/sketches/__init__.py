@@ -10,6 +10,7 @@ from kilnc.compiler.schedule.sketches.builder import Chooser, ScheduleBuilder
 from kilnc.compiler.schedule.sketches.contraction.loop_nest import sketch_contraction
 from kilnc.compiler.schedule.sketches.elementwise import sketch_elementwise
 from kilnc.compiler.schedule.sketches.gpu import sketch_for_gpu
+from kilnc.compiler.schedule.sketches.key_blocks import run_softmax_online
 from kilnc.compiler.schedule.sketches.scatter import sketch_scatter
 from kilnc.compiler.schedule.sketches.shared_tile import share_outer_tile
 from kilnc.compiler.schedule.sketches.split_reductions import split_long_reductions
@@ -40,3 +41,5 @@ def _sketch_for_cpu(builder: ScheduleBuilder) -> None:
     for unit in units:
         if not (sketch_contraction(builder, unit) or sketch_transpose(builder, unit)):
             sketch_elementwise(builder, unit)
+    if units and units[-1].depth_block:
+        run_softmax_online(builder, units[-1])

@@ -58,6 +58,10 @@ class ScheduleBuilder:
         sizes = {symbol.name: symbol.typical for symbol in dims.symbols([size])}
         return max(dims.evaluate(size, {**sizes, **self.assumed}), 1)
 
+    def pinned(self, size: Dim) -> Dim:
+        """`size`, with the values that this variant's condition fixes."""
+        return dims.substitute(size, self.case.when.pinned) if self.case else size
+
     def volume(self, axes: Iterable[Variable]) -> int:
         return self.estimate(dims.product(axis.extent for axis in axes))
 
@@ -70,6 +74,11 @@ class ScheduleBuilder:
         if symbols and self.estimate(rows) < costs.MANY_ROWS / 4:
             grown = symbols[0].typical * costs.MANY_ROWS // self.estimate(rows)
             self.assumed = {**self.assumed, symbols[0].name: grown}
+
+    def expect_batches(self, sizes: Iterable[Dim]) -> None:
+        """Plan for more than a typical batch of 1, whose axis would seem to have no stride."""
+        many = {x.name: costs.MANY_ROWS for x in dims.symbols(sizes) if x.typical == 1}
+        self.assumed = {**many, **self.assumed}
 
     def choose(
         self, name: str, options: Sequence[Option], cost: Callable[[Option], float]

@@ -21,7 +21,9 @@ def is_column_reduction(builder: ScheduleBuilder, unit: Unit, column: Loop, row:
     """Whether going down a few columns at a time would touch scattered cache lines."""
     assert unit.sums is not None
     nest, axis = builder.nest, unit.sums_axis(column.axis)
-    streamed = [load for load in unit.sums.value.loads if nest.stride(load, axis) == 1]
+    streamed = [
+        load for load in unit.sums.value.loads if builder.pinned(nest.stride(load, axis) or 0) == 1
+    ]
     size = max((load.dtype.bytes for load in streamed), default=0)
     volume = builder.volume(unit.sums.axes + unit.sums.reduce_axes)
     is_wide = builder.estimate(axis.extent) * size > costs.MIN_STRIP_BYTES
@@ -46,7 +48,7 @@ def sketch_column_reduction(
     def cost(strip: int) -> float:
         if not isinstance(column.axis.extent, int):
             return abs(strip - costs.DYNAMIC_STRIP)
-        each = min(strip, columns) + width  # Each row of a strip begins with a miss.
+        each = min(strip, columns) + costs.STRIP_START
         return costs.makespan(batch * math.ceil(columns / strip), each, builder.target.threads)
 
     options = [size for shift in range(8) if (size := width << shift) <= max(widest, width)]

@@ -32,6 +32,7 @@ def sketch_elementwise(builder: ScheduleBuilder, unit: Unit) -> None:
     """Matches any unit. Its reduction, if it has one, runs inside the loops of the epilogue."""
     stage, sums = unit.result, unit.sums
     loops = in_storage_order(builder, stage, unit.own_loops())
+    loops.sort(key=lambda loop: builder.pinned(loop.axis.extent) != 1)
     builder.reorder(stage, loops)
     if unit.is_root and builder.nest.is_output(stage):
         loops = merge_contiguous(builder, unit, loops)
@@ -82,7 +83,7 @@ def _rows_together(builder: ScheduleBuilder, unit: Unit, summed: Loop) -> int:
 
 def stream_if_large(builder: ScheduleBuilder, stage: Stage, in_long_runs: bool) -> None:
     """Uses non-temporal stores for a result that no cache would keep for its reader."""
-    limit = builder.target.core.max_cached_bytes
+    limit = builder.target.max_cached_bytes
     size = dims.product(stage.tensor.shape) * stage.tensor.dtype.bytes
     may_be_large = builder.nest.is_output(stage) and dims.limits(size)[1] >= limit
     if may_be_large and builder.may_expand(f"{stage.name}.stream", stage.site is None):
@@ -95,7 +96,7 @@ def _element_cost(
 ) -> float:
     """Vector loads per element, if these accesses are vectorized along `axis`."""
     lanes = builder.target.lanes
-    strides = [dims.stride(offset, axis) for offset in offsets]
+    strides = [dims.stride(builder.pinned(offset), axis) for offset in offsets]
     near = [stride for stride in strides if stride in range(2, MAX_INTERLEAVED + 1)]
     gathers = sum(stride not in (0, 1, *near) for stride in strides)
     loads = 1 + costs.DEINTERLEAVE_COST * len(near) + gathers * costs.GATHER_COST * lanes

@@ -7,6 +7,8 @@ and what passes between them never leaves the thread's cache.
       pack the operands that do not vary with the rows
       for block of rows:
         each stage in turn, scheduled by its own form
+
+Long attention also goes by blocks of keys: see `key_blocks.py`.
 """
 
 from __future__ import annotations
@@ -24,6 +26,7 @@ from kilnc.compiler.schedule.sketches.accesses import in_storage_order
 from kilnc.compiler.schedule.sketches.builder import ScheduleBuilder, loop_of
 from kilnc.compiler.schedule.sketches.contraction.gemm import match_gemm
 from kilnc.compiler.schedule.sketches.contraction.loop_nest import add_gemv_variant
+from kilnc.compiler.schedule.sketches.key_blocks import block_keys, choose_key_block
 from kilnc.compiler.schedule.sketches.units import Unit
 
 
@@ -50,7 +53,8 @@ def share_outer_tile(builder: ScheduleBuilder, units: list[Unit]) -> None:
         row.axis.extent if has_gemm else dims.product(loop.axis.extent for loop in shared)
     )
     work = sum(te.cost(s.value) * builder.volume(s.axes + s.reduce_axes) for s in nest.stages)
-    block = _block_rows(builder, units, shared, has_gemm)
+    keys = choose_key_block(builder, units[-1]) if has_gemm else 0
+    block = _block_rows(builder, units, shared, has_gemm, keys=keys)
     chunk = _chunk_rows(builder, shared, block, work, has_gemm)
 
     blocks, rows = builder.split(output, row, block, "block")
@@ -70,7 +74,9 @@ def share_outer_tile(builder: ScheduleBuilder, units: list[Unit]) -> None:
             unit.outer = [loop_of(stage, axes[loop.axis]) for loop in batch]
             first = [*unit.outer, loop_of(stage, axes[row.axis])]
             builder.reorder(stage, first + [loop for loop in stage.loops if loop not in first])
-    if has_gemm:
+    if keys:
+        block_keys(builder, units, keys)
+    elif has_gemm:
         for is_gemm, run in itertools.groupby(units, _is_gemm):
             if not is_gemm:
                 _group_rows(builder, list(run), same, shared)
@@ -125,12 +131,15 @@ def _block_rows(
     shared: list[Loop],
     has_gemm: bool,
     role: str = "block",
+    keys: int = 0,
 ) -> int:
     rows = builder.estimate(shared[-1].axis.extent)
     stored = sum(
         builder.volume(unit.result.axes) * unit.result.tensor.dtype.bytes for unit in units
     )
     row_bytes = stored / builder.volume(loop.axis for loop in shared)
+    if keys and (sums := units[-1].sums):
+        row_bytes *= min(keys / builder.volume(sums.reduce_axes), 1)
     options: tuple[int, ...]
     if has_gemm:  # More rows reuse each panel more.
         room, options = builder.target.level2_bytes / 2, costs.SHARED_GEMM_ROWS

@@ -20,9 +20,11 @@ _MAX_TILE = 8  # Positions along one axis.
 
 
 def sketch_transform(builder: ScheduleBuilder, units: list[Unit]) -> bool:
-    """Matches a kernel in which one stage of this kind feeds the output."""
-    if len(units) != 2 or any(unit.sums for unit in units):
+    """Matches a kernel in which one stage of this kind is the output, or feeds it."""
+    if len(units) not in (1, 2) or any(unit.sums for unit in units):
         return False
+    if len(units) == 1:
+        return _sketch_one_stage(builder, units[0].result)
     nest, (inner, output) = builder.nest, (unit.result for unit in units)
     positions = _positions(inner)
     if nest.is_output(inner) or not positions or not output.loops:
@@ -56,11 +58,30 @@ def sketch_transform(builder: ScheduleBuilder, units: list[Unit]) -> bool:
     own_lanes = [loop for loop in inner.loops if loop.axis is along[0]]
     others = [loop for loop in inner.loops if loop not in own_unrolled + own_lanes]
     builder.reorder(inner, others + own_unrolled + own_lanes)
-    for stage, loops, vector in ((output, unrolled, [lanes]), (inner, own_unrolled, own_lanes)):
+    chosen_by = {atom for index in index_uses(output) for atom in dims.atoms(index)}
+    choosing = [loop for loop in unrolled if loop.axis in chosen_by]  # The others only index.
+    for stage, loops, vector in ((output, choosing, [lanes]), (inner, own_unrolled, own_lanes)):
         for loop in loops:
             builder.unroll(stage, loop)
         for loop in vector:
             builder.vectorize(stage, loop)
+    return True
+
+
+def _sketch_one_stage(builder: ScheduleBuilder, stage: Stage) -> bool:
+    """The positions must come first, and read the same vectors."""
+    if len(stage.loops) < 3 or _positions(stage) != stage.axes[:1]:
+        return False
+    position, *tiles, column = stage.loops
+    offsets = builder.nest.offsets(stage.value.loads)
+    is_shared = all(position.axis not in dims.atoms(offset) for offset in offsets)
+    if not (offsets and is_shared and all(dims.stride(x, column.axis) == 1 for x in offsets)):
+        return False
+    vectors, lanes = builder.split(stage, column, builder.target.lanes, "tile")
+    builder.reorder(stage, [*tiles, vectors, position, lanes])
+    builder.parallelize(stage, tiles)
+    builder.unroll(stage, position)
+    builder.vectorize(stage, lanes)
     return True
 
 

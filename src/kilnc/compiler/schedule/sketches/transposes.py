@@ -100,7 +100,12 @@ def sketch_transpose(builder: ScheduleBuilder, unit: Unit) -> bool:
     """Matches a unit that reads against the order of its result, or that interleaves parts."""
     stage = unit.result
     loops = in_storage_order(builder, stage, unit.own_loops())
-    if unit.sums or not unit.is_root or not loops or not _is_transpose(builder, stage, loops):
+    if unit.sums or not unit.is_root or not loops:
+        return False
+    assumed = builder.assumed
+    builder.expect_batches(stage.tensor.shape)
+    if not _is_transpose(builder, stage, loops):
+        builder.assumed = assumed
         return False
     builder.reorder(stage, loops)
     if builder.nest.is_output(stage):

@@ -28,6 +28,8 @@ class Unit:
     tile_extents: dict[Variable, int] = field(default_factory=dict)
     # The loop in which to pack operands, so that several tiles share the panels.
     pack_at: Loop | None = None
+    column_block: int = 0  # If its columns come in blocks, panels must divide those.
+    depth_block: Loop | None = None  # The outermost loop of `sums`, if its terms come in blocks.
 
     @property
     def is_root(self) -> bool:

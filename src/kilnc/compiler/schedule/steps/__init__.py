@@ -11,6 +11,7 @@ from kilnc.compiler.schedule.steps.loops import (
     Unroll,
     Vectorize,
 )
+from kilnc.compiler.schedule.steps.online_softmax import OnlineSoftmax
 from kilnc.compiler.schedule.steps.stages import (
     CacheRead,
     CacheWrite,
@@ -30,6 +31,7 @@ __all__ = [
     "ComputeAt",
     "Fuse",
     "Inline",
+    "OnlineSoftmax",
     "Pad",
     "Parallelize",
     "Pipeline",

@@ -89,6 +89,7 @@ class Fuse(Step, verb="fuse"):
     def apply(self, nest: Nest) -> None:
         stage = nest.stage(self.stage)
         loops = [stage.loop(name) for name in self.loops]
+        nest.check_unsealed()
         self._check(nest, stage, loops)
         old = [loop.axis for loop in loops]
         new, mapping = _fused_axis(self, tuple(old))

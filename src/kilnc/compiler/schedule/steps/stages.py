@@ -60,7 +60,8 @@ class ComputeAt(Step, verb="compute_at"):
         stage.site = host.loop(self.loop)
 
 
-def _insert(nest: Nest, new: Stage, before: Stage) -> None:
+def insert_stage(nest: Nest, new: Stage, before: Stage) -> None:
+    nest.check_unsealed()
     if new.name in nest.layouts or any(stage.name == new.name for stage in nest.stages):
         raise ScheduleError(f"The name {new.name!r} is taken. Give the new stage another.")
     nest.stages.insert(nest.stages.index(before), new)
@@ -92,7 +93,7 @@ class CacheRead(Step, verb="cache_read"):
         copy = Stage.of(cache)
         unused = (axis for axis in stage.axes + stage.reduce_axes if axis not in used)
         copy.needed = stage.needed & dims.Condition.of(axis.extent - 1 for axis in unused)
-        _insert(nest, copy, stage)
+        insert_stage(nest, copy, stage)
         cached = cache[[axis.dim for axis in used]]
         stage.value = te.replace_loads(
             stage.value,
@@ -162,7 +163,7 @@ class CacheWrite(Step, verb="cache_write"):
         stage = nest.stage(self.stage)
         _check_untouched(nest, stage, self.verb)
         cache = _take_over(stage, self.cache, [], stage.value, stage.reduce_axes)
-        _insert(nest, cache, stage)
+        insert_stage(nest, cache, stage)
         stage.value = cache.tensor[_own_indices(stage)]
         stage.loops = stage.kept_loops
         stage.reduction, stage.reduce_axes = None, []
@@ -192,7 +193,7 @@ class SplitReduction(Step, verb="split_reduction"):
             run = Variable(axis.name, extent)
             value = te.substitute(stage.value, {axis: start + run.dim})
             summed = [run if one is axis else one for one in stage.reduce_axes]
-            _insert(nest, new := _take_over(stage, name, leading, value, summed), stage)
+            insert_stage(nest, new := _take_over(stage, name, leading, value, summed), stage)
             return new.tensor
 
         part = Variable(te.unused_name("part", names), self.parts)

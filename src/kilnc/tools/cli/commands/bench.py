@@ -27,6 +27,8 @@ def bench(
     ] = None,
     shape: options.ShapeOption = None,
     value: options.ValueOption = None,
+    at: options.AtOption = None,
+    padding: options.PaddingOption = None,
     inputs: options.InputsOption = None,
     onnx: Annotated[
         Path | None, typer.Option(help="The ONNX source of a .kiln MODEL, for --vs.")
@@ -44,7 +46,8 @@ def bench(
     json: options.JsonOption = False,
 ) -> None:
     """Time a model, and compare its results and speed with other runtimes."""
-    loader = ModelLoader(model, shape, target, precision, threads, backends, records, inputs, value)
+    flags = target, precision, threads, backends, records, inputs, value, at, padding
+    loader = ModelLoader(model, shape, *flags)
     peers = list(dict.fromkeys(split_list(vs)))
     for peer in peers:
         check_peer(peer)
@@ -52,7 +55,7 @@ def bench(
         raise KilnError("Other runtimes cannot open a .kiln file. Name its source with --onnx.")
     ready = time_once(lambda: loader.model)
     compiled = loader.model if inputs else loader.model._storable()  # Made-up feeds need ranks.
-    feeds = feeds_for(compiled, inputs, loader.shapes)
+    feeds = feeds_for(compiled, inputs, loader.timed_shapes)
     runners: dict[str, Runner] = {"kilnc": lambda: list(compiled.run(feeds).values())}
     runners["kilnc"]()
     precision, path = precision_of(compiled), onnx or loader.onnx_path or Path()

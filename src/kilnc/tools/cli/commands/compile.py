@@ -21,6 +21,8 @@ def compile(
     output: Annotated[Path, typer.Option("--output", "-o", help="The .kiln file to write.")],
     shape: options.ShapeOption = None,
     value: options.ValueOption = None,
+    at: options.AtOption = None,
+    padding: options.PaddingOption = None,
     target: options.TargetOption = "host",
     precision: options.PrecisionOption = "f32",
     threads: options.ThreadsOption = None,
@@ -30,7 +32,8 @@ def compile(
     json: options.JsonOption = False,
 ) -> None:
     """Compile an ONNX model to a .kiln file."""
-    loader = ModelLoader(model, shape, target, precision, threads, backends, records, inputs, value)
+    flags = target, precision, threads, backends, records, inputs, value, at, padding
+    loader = ModelLoader(model, shape, *flags)
     if loader.is_compiled:
         raise KilnError(f"{model} is a .kiln file, by its name or contents. Give an ONNX model.")
     check_destination(output, model, inputs)

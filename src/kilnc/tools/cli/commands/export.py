@@ -20,6 +20,8 @@ def export(
     name: Annotated[str, typer.Option(help="The prefix of the files and C identifiers.")] = "model",
     shape: options.ShapeOption = None,
     value: options.ValueOption = None,
+    at: options.AtOption = None,
+    padding: options.PaddingOption = None,
     target: options.TargetOption = "host",
     precision: options.PrecisionOption = "f32",
     threads: options.ThreadsOption = None,
@@ -33,8 +35,7 @@ def export(
         raise KilnError(f"Cannot write in {output}: it is not a folder.")
     backends = None if is_compiled(model) else "native"
     flags = target, precision, threads, backends, records
-    paths = c_export.export(
-        ModelLoader(model, shape, *flags, value=value, will_run=False).model, output, name
-    )
+    loader = ModelLoader(model, shape, *flags, None, value, at, padding, will_run=False)
+    paths = c_export.export(loader.model, output, name)
     sizes = {str(path): path.stat().st_size for path in paths}
     print_result(json, {"files": sizes}, f"Wrote {', '.join(sizes)}.")

@@ -48,6 +48,8 @@ def inspect(
     ] = None,
     shape: options.ShapeOption = None,
     value: options.ValueOption = None,
+    at: options.AtOption = None,
+    padding: options.PaddingOption = None,
     inputs: options.InputsOption = None,
     target: options.TargetOption = "host",
     precision: options.PrecisionOption = "f32",
@@ -60,7 +62,8 @@ def inspect(
     level = ir and ir.lower()
     if level is not None and level not in LEVELS:
         raise KilnError(f"Unknown level {ir!r}. Choose from: {', '.join(LEVELS)}.")
-    loader = ModelLoader(model, shape, target, precision, threads, backends, records, inputs, value)
+    flags = target, precision, threads, backends, records, inputs, value, at, padding
+    loader = ModelLoader(model, shape, *flags)
     if original and not html:
         raise KilnError("--original needs --html.")
     if html and level:
@@ -79,7 +82,7 @@ def inspect(
         write_page(loader, compiled, html, original)
         print_result(json, {"output": str(html)}, f"Wrote {html}.")
         return
-    feeds = feeds_for(compiled, inputs, loader.shapes) if profile else None
+    feeds = feeds_for(compiled, inputs, loader.timed_shapes) if profile else None
     report = overview(compiled, feeds)
     if json:
         print_json(report)

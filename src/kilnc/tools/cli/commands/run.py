@@ -21,6 +21,8 @@ def run(
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npz file to write.")],
     shape: options.ShapeOption = None,
     value: options.ValueOption = None,
+    at: options.AtOption = None,
+    padding: options.PaddingOption = None,
     target: options.TargetOption = "host",
     precision: options.PrecisionOption = "f32",
     threads: options.ThreadsOption = None,
@@ -31,7 +33,8 @@ def run(
     """Run a model on the arrays in an .npz file."""
     refuse_to_overwrite(output, model, inputs)
     feeds = read_arrays(inputs)
-    loader = ModelLoader(model, shape, target, precision, threads, backends, records, inputs, value)
+    flags = target, precision, threads, backends, records, inputs, value, at, padding
+    loader = ModelLoader(model, shape, *flags)
     results = loader.model.run(feeds)
     write_arrays(output, results)
     arrays = {name: {"dtype": x.dtype.name, "shape": x.shape} for name, x in results.items()}

@@ -29,10 +29,8 @@ def tune(
     ] = None,
     shape: options.ShapeOption = None,
     value: options.ValueOption = None,
-    at: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME=AxB", help="Tune at a shape that stays dynamic. Repeatable."),
-    ] = None,
+    at: options.AtOption = None,
+    padding: options.PaddingOption = None,
     inputs: options.InputsOption = None,
     records: options.RecordsOption = None,
     cluster: Annotated[
@@ -64,7 +62,8 @@ def tune(
                 precision.lower(),
                 threads,
                 records,
-                at=[parse_shapes(point.split("+")) for point in at or ()],
+                at=options.parse_points(at),
+                padding=padding,
                 feeds=read_arrays(inputs) if inputs else None,
                 values=parse_values(value),
                 cluster=cluster,

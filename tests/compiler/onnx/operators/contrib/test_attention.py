@@ -108,7 +108,7 @@ def test_scores_stay_in_one_kernel():
     x, lengths = b.input("x", ("b", "n", 64)), b.input("lengths", ("b",), np.int32)
     y = b.Attention(x, weights(64, 192), weights(192), lengths, num_heads=2, **MICROSOFT)
     kernels = launches(kilnc.compile(b.model(y), backends=["native"]))
-    assert [x.count("matmul") for x in kernels if "softmax" in x] == [2]
+    assert [x.count("matmul") for x in kernels if "attend" in x] == [1]
 
 
 @pytest.mark.parametrize("attribute", ["do_rotary", "added_in_a_later_release"])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kilnc.base.target import Target
 from kilnc.compiler import costs
@@ -58,7 +58,9 @@ def blocking_cycles(
     weights_in_task = target.lane_bytes * shape.depth * columns
     inputs_in_task = rows * row_bytes
     if not shape.broadcast:  # `missed` counts the bytes that a task moves beyond the L2 cache.
-        missed = 0.0 if blocking.rows_outside else costs.STRIP_STORE_BYTES * rows * columns
+        missed = costs.STRIP_STORE_BYTES * rows * columns * (column_blocks > 1)
+        window = math.sqrt(shape.depth) * target.lane_bytes * rows * columns
+        missed += window * (window > room / 2)  # The next line reads most of it again.
     elif blocking.rows_outside:
         passes = math.ceil(rows / tile.rows) if weights_in_task > room else float(weights > room)
         missed = weights_in_task * passes * costs.UNPREFETCHED_FACTOR
@@ -77,3 +79,18 @@ def blocking_cycles(
     stalls = shape.batch * memory_cycles / target.threads
     each = arithmetic + missed / target.core.level3_bandwidth + costs.TASK_CYCLES
     return costs.makespan(tasks, each, target.threads) + stalls
+
+
+def depth_blocked_cycles(
+    shape: GemmShape, depth: int, blocking: Blocking, tile: RegisterTile, target: Target
+) -> float:
+    """As `blocking_cycles`, for a sum that goes `depth` words at a time."""
+    rows, columns = min(blocking.rows, shape.rows), min(blocking.columns, shape.columns)
+    blocks = math.ceil(shape.rows / rows) * math.ceil(shape.columns / columns)
+    resident = target.lane_bytes * rows * (depth + columns)
+    if resident > target.level2_bytes * costs.LEVEL2_SHARE and rows > tile.rows:
+        return math.inf
+    missed = target.lane_bytes * shape.depth * (rows + columns)
+    arithmetic = tile_cycles(replace(shape, depth=depth), tile, target) * shape.depth / blocks
+    each = arithmetic + missed / target.core.level3_bandwidth + costs.TASK_CYCLES
+    return costs.makespan(shape.batch * blocks, each, target.threads)

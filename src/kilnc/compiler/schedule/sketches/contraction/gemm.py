@@ -52,6 +52,11 @@ class Gemm:
         return self.unit.sums_axis(self.column.axis)
 
     @property
+    def terms(self) -> list[Loop]:
+        """The reduction loops, but for one that a surrounding sketch has placed."""
+        return [loop for loop in self.sums.reduce_loops if loop is not self.unit.depth_block]
+
+    @property
     def matrix(self) -> DotInstruction | None:
         return self.dot if self.dot and self.dot.rows > 1 else None
 
@@ -70,6 +75,7 @@ class Gemm:
     def shape(self, rows: list[Loop]) -> GemmShape:
         others = self.batch + [loop for loop in self.rows if loop not in rows]
         terms = self.builder.volume(self.sums.reduce_axes)
+        terms = min(terms, self.unit.depth_block.step) if self.unit.depth_block else terms
         return GemmShape(
             self.extent(others),
             self.extent(rows),
@@ -83,9 +89,7 @@ class Gemm:
         """Orders the terms as the row operand lies in memory. The panels are packed to match."""
         builder, load = self.builder, self.row_operand
         offsets = builder.nest.offsets([load])
-        loops = sorted(
-            self.sums.reduce_loops, key=lambda loop: -distance(builder, offsets, loop.axis)
-        )
+        loops = sorted(self.terms, key=lambda loop: -distance(builder, offsets, loop.axis))
         builder.reorder(self.sums, loops)
         self.dot = self._choose_dot() if loops else None
 
@@ -130,6 +134,8 @@ def match_gemm(builder: ScheduleBuilder, unit: Unit) -> Gemm | None:
     contiguous = builder.nest.stride(pair[side], gemm.column_axis) == 1
     if gemm.has_packable_constant:
         return gemm
+    if builder.pinned(column.axis.extent) == 1:
+        return None
     # With no rows to share a packed copy, it is a plain reduction, which reads all in place.
     is_one_row = not rows or (builder.case is not None and gemm.extent(rows) == 1)
     return gemm if not is_one_row or (contiguous and not unit.is_root) else None

@@ -19,6 +19,7 @@ from kilnc.compiler.schedule.sketches.contraction.blocking import (
     blocking_cycles,
     blockings,
 )
+from kilnc.compiler.schedule.sketches.contraction.depth_blocks import is_deep, nest_depth_blocks
 from kilnc.compiler.schedule.sketches.contraction.gemm import Gemm, match_gemm
 from kilnc.compiler.schedule.sketches.contraction.microkernel import (
     GemmShape,
@@ -27,7 +28,12 @@ from kilnc.compiler.schedule.sketches.contraction.microkernel import (
     register_tiles,
     tile_cycles,
 )
-from kilnc.compiler.schedule.sketches.contraction.packing import nest_packing, pack_panels
+from kilnc.compiler.schedule.sketches.contraction.packing import (
+    nest_packing,
+    pack_panels,
+    pack_rows,
+)
+from kilnc.compiler.schedule.sketches.contraction.register_tile import nest_register_tile
 from kilnc.compiler.schedule.sketches.units import Unit
 
 
@@ -36,13 +42,18 @@ def sketch_contraction(builder: ScheduleBuilder, unit: Unit) -> bool:
     if gemm is None:
         return False
     if unit.is_root:
+        builder.expect_batches(axis.extent for axis in (gemm.column.axis, *gemm.sums.reduce_axes))
         builder.expect_many(dims.product(loop.axis.extent for loop in gemm.rows))
+        pack_rows(gemm)
     gemm.order_reduction()
     row = _fuse_rows(gemm)
     shape = gemm.shape([row] if row else [])
     tile = _register_tile(gemm, shape)
     panel = pack_panels(gemm, tile)
-    _nest_loops(gemm, row, shape, tile, panel)
+    if row and (unit.depth_block or is_deep(gemm, shape, tile)):
+        nest_depth_blocks(gemm, row, shape, tile, panel)
+    else:
+        _nest_loops(gemm, row, shape, tile, panel)
     return True
 
 
@@ -104,10 +115,13 @@ def _register_tile(gemm: Gemm, shape: GemmShape) -> RegisterTile:
         safe = {tile for tile in safe if tile.vectors <= 2 and tile.leaves_spare_registers(target)}
     elif shape.rows > 1 and gemm.rows and not isinstance(gemm.rows[0].axis.extent, int):
         shape = replace(shape, rows=costs.DYNAMIC_ROWS)
+    options = [x for x in options if gemm.unit.column_block % (x.vectors * target.lanes) == 0]
     if builder.is_compact and not gemm.matrix:
         options = [tile for tile in options if tile.rows <= costs.COMPACT_TILE_ROWS]
     if gemm.unit.is_root and shape.broadcast and shape.rows > 1:
         add_gemv_variant(builder, gemm.rows[0].axis.extent)
+        if isinstance(columns := dims.as_atom(gemm.column.axis.extent), dims.Symbol):
+            builder.special_cases.append(SpecialCase(dims.equal(columns.dim, 1), {columns.name: 1}))
     return builder.choose(
         f"{gemm.sums.name}.tile",
         options,
@@ -152,7 +166,9 @@ def _nest_loops(
         tasks, serial = list(gemm.batch), []
         if row_tile:
             block, row_tile = builder.split(result, row_tile, blocking.rows // tile.rows, "block")
-            tasks, serial = [*tasks, block], [row_tile]
+            # A depthwise kernel goes down a strip of the image, whose lines share their input.
+            at = len(tasks) - bool(gemm.outer_rows and not shape.broadcast)
+            tasks, serial = [*tasks[:at], block, *tasks[at:]], [row_tile]
         if blocking.rows_outside:
             block, panel = builder.split(result, panel, blocking.columns // width, "block")
             tasks, serial = [*tasks, block], [*serial, panel]
@@ -174,7 +190,13 @@ def _nest_loops(
     builder.compute_at(sums, (tasks + serial)[-1])
     if unit.is_root and row_in_tile and shape.broadcast:
         _prefetch_epilogue(gemm, (tasks + serial)[-1], shape)
-    innermost = _nest_microkernel(gemm, row_in_tile, lanes, tile)
+    elif tasks and row_tile and serial == [row_tile, panel] and _is_worth_prefetching(gemm, shape):
+        builder.do(steps.Prefetch(result.name, panel.name, result.name, result.name, row_tile.name))
+    own = [loop_of(sums, unit.sums_axis(loop.axis)) for loop in (row_in_tile, lanes) if loop]
+    summed = merge_reduce_loops(builder, sums, gemm.terms, builder.nest.offsets(sums.value.loads))
+    innermost = nest_register_tile(
+        gemm, [x for x in sums.kept_loops if x not in own], summed, own, tile
+    )
     if packer is not None:
         nest_packing(gemm, packer, unit.pack_at or panel)
     elif innermost and row_tile in serial and panel in tasks and shape.rows > tile.rows:
@@ -191,11 +213,19 @@ def _panels_go_first(gemm: Gemm, shape: GemmShape) -> bool:
     return bool(possible) and gemm.builder.decide(f"{gemm.sums.name}.panels_first", exceeds_level2)
 
 
+def _is_worth_prefetching(gemm: Gemm, shape: GemmShape) -> bool:
+    builder, result = gemm.builder, gemm.unit.result
+    size = shape.batch * shape.rows * shape.columns * result.tensor.dtype.bytes
+    is_large = size > builder.target.level2_bytes / 2
+    return builder.nest.is_output(result) and builder.may_expand(
+        f"{result.name}.prefetch", is_large
+    )
+
+
 def _prefetch_epilogue(gemm: Gemm, tile: Loop, shape: GemmShape) -> None:
     """Prefetches the tile's part of the result, and of a residual, ahead of its reduction."""
     builder, result = gemm.builder, gemm.unit.result
-    size = shape.batch * shape.rows * shape.columns * result.tensor.dtype.bytes
-    if not builder.may_expand(f"{result.name}.prefetch", size > builder.target.level2_bytes / 2):
+    if not _is_worth_prefetching(gemm, shape):
         return
     axes = [loop.axis for loop in (*gemm.rows, gemm.column)]
     tiled = [load.source for load in result.value.loads if all(axis in load.atoms for axis in axes)]
@@ -219,53 +249,3 @@ def _blocking(gemm: Gemm, shape: GemmShape, tile: RegisterTile, packs: bool) -> 
 
     options = [option for option in options if not (packs and option.rows_outside)]
     return builder.choose(f"{gemm.sums.name}.blocking", options, cost)
-
-
-def _nest_microkernel(gemm: Gemm, row: Loop | None, lanes: Loop, size: RegisterTile) -> Loop | None:
-    """Nests the microkernel's loops, and returns the innermost that is not unrolled."""
-    builder, sums = gemm.builder, gemm.sums
-    tile = [loop_of(sums, gemm.unit.sums_axis(loop.axis)) for loop in (row, lanes) if loop]
-    rest = [loop for loop in sums.kept_loops if loop not in tile]
-    offsets = builder.nest.offsets(sums.value.loads)
-    summed = merge_reduce_loops(builder, sums, sums.reduce_loops, offsets)
-    terms: list[Loop] = []
-    if gemm.dot:
-        summed[-1], within = builder.split(sums, summed[-1], gemm.dot.depth, "dot")
-        terms = [within]
-    inside = 2 if gemm.matrix else 1
-    builder.reorder(sums, [*rest, *summed, *tile[:-inside], *terms, *tile[-inside:]])
-    for loop in terms:
-        builder.do(steps.Tensorize(sums.name, loop.name))
-    for loop in tile[:-1]:
-        builder.unroll(sums, loop)
-    builder.vectorize(sums, tile[-1])
-    if summed and not gemm.matrix:
-        _unroll_terms(gemm, summed, size)
-    return summed[-1] if summed else None
-
-
-def _unroll_terms(gemm: Gemm, summed: list[Loop], tile: RegisterTile) -> None:
-    """Unrolls a short window whole, so that rows share its loads, and other sums by a few steps.
-
-    The latter saves only the loop's own instructions. They are free on an unshared core, and cost a
-    tenth of the time on one that another hardware thread is using.
-    """
-    builder, sums, loop = gemm.builder, gemm.sums, summed[-1]
-    count = dims.ceil_div(loop.axis.extent, loop.step)
-    if not isinstance(count, int):
-        return
-    if count <= costs.MAX_UNROLLED_WINDOW:
-        if builder.may_expand(
-            f"{sums.name}.unroll_window", tile.leaves_spare_registers(builder.target)
-        ):
-            builder.unroll(sums, summed.pop())
-        return
-
-    def cost(factor: int) -> float:
-        code = (factor + count % factor) * tile.rows * tile.vectors
-        most = costs.MAX_UNROLLED_FMAS * (1.5 if count >= costs.DEEP_REDUCTION else 1)
-        return 1 / factor + (code > most) + (count < 4 * factor)
-
-    if (factor := builder.expand(f"{sums.name}.unroll", (1, 2, 4), cost)) > 1:
-        summed[-1], within = builder.split(sums, loop, factor, "step")
-        builder.unroll(sums, within)

@@ -1,6 +1,6 @@
 """The GEMM microkernel: which register tiles fit the machine, and the cycles that each takes.
 
-`loop_nest._nest_microkernel` builds its loops.
+`register_tile.py` builds its loops.
 """
 
 from __future__ import annotations

@@ -8,12 +8,36 @@ from __future__ import annotations
 
 from kilnc import te
 from kilnc.base import dims
+from kilnc.compiler import costs
 from kilnc.compiler.schedule import steps
 from kilnc.compiler.schedule.nest import Loop, Stage
 from kilnc.compiler.schedule.sketches.builder import loop_of
 from kilnc.compiler.schedule.sketches.contraction.gemm import Gemm
 from kilnc.compiler.schedule.sketches.contraction.microkernel import RegisterTile
+from kilnc.compiler.schedule.sketches.elementwise import sketch_elementwise
+from kilnc.compiler.schedule.sketches.transposes import sketch_transpose
+from kilnc.compiler.schedule.sketches.units import Unit
 from kilnc.ir.layout import Tag
+
+
+def pack_rows(gemm: Gemm) -> None:
+    """Copies a row operand whose terms are found by dividing, or would evict one another."""
+    builder, load, axes = gemm.builder, gemm.row_operand, gemm.sums.reduce_axes
+    if (
+        len(axes) != 1
+        or gemm.column_axis in load.atoms
+        or load.source.name in builder.definition.constants
+    ):
+        return
+    stride = builder.nest.stride(load, axes[0])
+    is_awkward = (
+        stride is None or builder.estimate(stride) * load.dtype.bytes >= costs.CONFLICTING_PITCH
+    )
+    is_reused = gemm.extent([gemm.column]) >= costs.MIN_COPIED_COLUMNS
+    if is_awkward and builder.decide(f"{load.source.name}.rows", is_reused):
+        copy = Unit(builder.cache_read(gemm.sums, load, "rows"))
+        if not sketch_transpose(builder, copy):
+            sketch_elementwise(builder, copy)
 
 
 def pack_panels(gemm: Gemm, tile: RegisterTile) -> Stage | None:
@@ -26,7 +50,13 @@ def pack_panels(gemm: Gemm, tile: RegisterTile) -> Stage | None:
     is_fixed = not dims.symbols(loop.axis.extent for loop in gemm.rows)
     # With so few rows, packing costs more than reading the operand in place.
     few_rows = is_fixed and builder.volume(loop.axis for loop in gemm.rows) <= 2 * tile.rows
-    if few_rows and not gemm.matrix and builder.nest.stride(load, gemm.column_axis) == 1:
+    depth = dims.limits(dims.product(axis.extent for axis in sums.reduce_axes))[1]
+    is_shallow = depth <= costs.MAX_UNPACKED_DEPTH and not gemm.dot
+    if (
+        (few_rows or is_shallow)
+        and not gemm.matrix
+        and builder.nest.stride(load, gemm.column_axis) == 1
+    ):
         return None
     packer = builder.cache_read(sums, load, "panels")
     builder.do(steps.StoreAs(packer.name, str(_panel_tag(gemm, tile))))

@@ -1,0 +1,65 @@
+"""Attention by blocks of keys, whose scores stay in the L1 cache and which a mask can skip.
+
+for block of queries:
+  for block of keys, unless the block mask hides it:
+    scores, maximum, weights, their sum, and the product with the values
+  divide by the sum
+"""
+
+from __future__ import annotations
+
+from kilnc.base import dims
+from kilnc.compiler import costs
+from kilnc.compiler.schedule import steps
+from kilnc.compiler.schedule.bounds_inference import corresponding_axes
+from kilnc.compiler.schedule.nest import Stage
+from kilnc.compiler.schedule.sketches.builder import ScheduleBuilder
+from kilnc.compiler.schedule.sketches.contraction.gemm import match_gemm
+from kilnc.compiler.schedule.sketches.units import Unit
+from kilnc.compiler.schedule.steps.online_softmax import match_softmax
+
+
+def choose_key_block(builder: ScheduleBuilder, last: Unit) -> int:
+    """The keys in a block, or 0 for whole rows. AMX's tiles can only start from zero."""
+    if last.sums is None or not (pair := last.sums.factors) or builder.case or builder.is_compact:
+        return 0
+    types = pair[0].dtype, pair[1].dtype, last.sums.tensor.dtype
+    if builder.target.dot(*types, matrix=True) or not match_softmax(builder.nest, last.sums):
+        return 0
+    keys = dims.limits(last.sums.reduce_axes[0].extent)[1]
+    if keys <= costs.MAX_UNBLOCKED_KEYS or not match_gemm(builder, last):
+        return 0
+    return builder.choose(f"{last.sums.name}.keys", costs.KEY_BLOCKS, costs.KEY_BLOCKS.index)
+
+
+def block_keys(builder: ScheduleBuilder, units: list[Unit], size: int) -> None:
+    """Moves the softmax, and the units that make its scores, into a loop over blocks of keys."""
+    nest, (*earlier, last) = builder.nest, units
+    assert last.sums is not None
+    mixed, softmax = last.sums, match_softmax(nest, last.sums)
+    assert softmax is not None
+    last.depth_block, _ = builder.split(mixed, mixed.reduce_loops[0], size, "block")
+    builder.reorder(
+        mixed, [last.depth_block, *(x for x in mixed.loops if x is not last.depth_block)]
+    )
+    inside: list[Stage] = [mixed, softmax.total]
+    for stage in reversed(nest.stages[:-1]):
+        if {*nest.consumers(stage)} <= {*inside}:
+            inside.append(stage)
+    before = nest.stages[: nest.stages.index(softmax.weights)]
+    same = corresponding_axes(nest, softmax.weights, before)
+    for unit in (unit for unit in earlier if unit.result in inside):
+        builder.compute_at(unit.result, last.depth_block)
+        if keys := same.get(unit.result, {}).get(softmax.weights.axes[-1]):
+            unit.tile_extents[keys] = min(size, builder.estimate(keys.extent))
+            unit.column_block = size
+
+
+def run_softmax_online(builder: ScheduleBuilder, last: Unit) -> None:
+    """The last step, once each unit has its loops."""
+    assert last.sums is not None and last.depth_block is not None
+    builder.do(steps.OnlineSoftmax(last.sums.name, last.depth_block.name))
+    for role in ("old", "rescale"):
+        stage = builder.nest.stage(f"{last.sums.name}.{role}")
+        _, lanes = builder.split(stage, stage.loops[-1], builder.target.lanes, "tile")
+        builder.vectorize(stage, lanes)
