@@ -70,6 +70,7 @@ MAX_PANEL_VECTORS = 4  # A wider panel must stream faster than the L2 cache reli
 MIN_MATRIX_ROWS = 4  # With fewer, loading the panel into AMX tiles is most of the work. Counted.
 DYNAMIC_ROWS = 840  # Rows assumed where dynamic: a multiple of 1 to 8 favours no tile. Counted.
 DIVISION_CYCLES = 3  # To find where a row starts, if rows are not evenly spaced. Counted.
+SPILL_FACTOR = 1.3  # Times the cycles, if a depthwise tile's inputs overflow the registers. Fitted.
 UNSHARED_LOADS_FACTOR = 2  # Times the cycles, if a depthwise tile's rows share no loads. Fitted.
 RESTREAMED_PER_CYCLE = 16  # Words of a panel that is read again from the L2 cache. Fitted.
 MAX_UNROLLED_WINDOW = 7  # Taps of a convolution's row. Limit.
@@ -105,7 +106,6 @@ SEPARATE_POOLING = 2  # Times as many taps as one axis after another would take.
 BRIEF_PRODUCT = 1 << 21  # Multiply-adds for each thread, of which a launch is 1%. Counted.
 SMALL_CONCAT = 1024  # Elements, up to which one kernel beats writing into views. Fitted.
 CONFLICTING_PITCH = 512  # Bytes. Rows at multiples of this fall into few cache sets. Counted.
-STRIP_WEIGHT_SHARE = 0.125  # Of the L2 cache, for weights that each strip reads again. Fitted.
 MAX_FUSED_NODES = 48  # In one kernel. Limit.
 MAX_FUSED_ROW = 1 << 16  # Elements. The stages of longer rows would not stay in cache. Counted.
 

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from kilnc.base import dims, dtypes
 from kilnc.base.target import Target
-from kilnc.compiler import costs, ops
+from kilnc.compiler import ops
 from kilnc.compiler.graph.choices import GraphChoices
 from kilnc.compiler.graph.nodes import Graph, Node, Operation
-
-_OPTIONS = ("whole", "strips")
 
 
 def depthwise_before(node: Node) -> Operation | None:
@@ -36,17 +34,12 @@ def _has_float_weights(node: Node) -> bool:
 
 
 def choose_strips(graph: Graph, choices: GraphChoices, target: Target) -> set[Node]:
-    """They pay where the image would leave the threads' caches, and the weights would not."""
+    """Only where tuning has found that they pay. On Zen 3 they tie, or lose up to 15%."""
     chosen: set[Node] = set()
     for node in () if target.gpu else graph.nodes:
         if isinstance(node, Operation) and (depthwise := depthwise_before(node)):
-            image, weights = (
-                dims.typical(dims.product(x.shape)) * x.dtype.bytes for x in node.inputs
-            )
-            is_large = image > target.threads * target.level2_bytes
-            pays = is_large and weights <= costs.STRIP_WEIGHT_SHARE * target.level2_bytes
             name = f"strips {depthwise.inputs[1].shape} into {node.shape}"
             nodes = (*depthwise.origins, *node.origins)
-            if choices.choose(name, nodes, _OPTIONS, _OPTIONS[pays]) == "strips":
+            if choices.choose(name, nodes, ("whole", "strips"), "whole") == "strips":
                 chosen.add(node)
     return chosen

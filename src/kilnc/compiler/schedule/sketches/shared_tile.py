@@ -45,7 +45,8 @@ def share_outer_tile(builder: ScheduleBuilder, units: list[Unit]) -> None:
     has_gemm = not _in_every_operand(nest, same, row.axis)
     if has_gemm and any(_packs_each_row(builder, unit, same, row.axis) for unit in units):
         return
-    if not builder.decide(f"{output.name}.shared_tile", True):
+    is_likely = has_gemm or not _idles_threads(builder, shared)
+    if not builder.decide(f"{output.name}.shared_tile", is_likely):
         return
     if has_gemm and _may_decode(builder, row.axis.extent):
         add_gemv_variant(builder, row.axis.extent)
@@ -80,6 +81,17 @@ def share_outer_tile(builder: ScheduleBuilder, units: list[Unit]) -> None:
         for is_gemm, run in itertools.groupby(units, _is_gemm):
             if not is_gemm:
                 _group_rows(builder, list(run), same, shared)
+
+
+def _idles_threads(builder: ScheduleBuilder, shared: list[Loop]) -> bool:
+    """Whether rows are fewer than threads, and each has a large reduction that they could share."""
+    rows = builder.volume(loop.axis for loop in shared)
+    return rows < builder.target.threads and any(
+        builder.volume(stage.axes) >= rows * costs.MANY_ROWS
+        and builder.volume(stage.axes + stage.reduce_axes) >= costs.MIN_SPLIT_WORK / 2
+        for stage in builder.nest.stages
+        if stage.reduction
+    )
 
 
 def _may_decode(builder: ScheduleBuilder, rows: Dim) -> bool:

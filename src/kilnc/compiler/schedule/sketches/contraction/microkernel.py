@@ -77,6 +77,8 @@ def tile_cycles(shape: GemmShape, tile: RegisterTile, target: Target) -> float:
                 continue
             loads = vectors + (rows if shape.broadcast else rows * vectors / 2)
             cycles = max(rows * vectors / core.fma_ports, loads / core.load_ports, latency)
+            if not shape.broadcast and 2 * rows * vectors + vectors > target.registers + 1:
+                cycles *= costs.SPILL_FACTOR  # Each row's input stays live, beside its sum.
             cycles += loads / costs.LOADS_PER_STALL + costs.TILE_OVERHEAD_CYCLES / shape.depth
             if shape.broadcast and shape.rows > tile.rows:
                 # The more of the L2 cache a panel fills, the less of it the next tile finds.
