@@ -56,8 +56,22 @@ class IndexEmitter:
     def condition(self, condition: Condition) -> Value:
         result = self.builder.constant(1, "i1")
         for number, margin in enumerate(map(dims.without_division, condition.margins)):
-            result = result & (self(margin) >= 0) if number else self(margin) >= 0
+            holds = self._is_nonnegative(margin)
+            result = result & holds if number else holds
         return result
+
+    def _is_nonnegative(self, margin: Dim) -> Value:
+        """What is linear in the lanes is compared in 32 bits, which takes half the registers."""
+        lane = next(
+            (x for x in dims.atoms(margin) if x in self.bound and self.is_vector(x.dim)), None
+        )
+        slope, rest = (lane and dims.split_linear(margin, lane)) or (0, margin)
+        if not (lane and slope in (1, -1)) or self.depth(rest) == _FROM_DATA:
+            return self(margin) >= 0
+        count = self.bound[lane][0].lanes
+        near = self(rest).intrinsic("smax", -count).intrinsic("smin", count).to("trunc", "i32")
+        steps = [-at if slope == 1 else at for at in range(count)]
+        return self.builder.constant_vector(steps, "i32") <= near
 
     def __call__(self, dim: Dim) -> Value:
         if isinstance(dim, int):

@@ -153,6 +153,10 @@ class StatementEmitter:
                 return _DOTS[name](*map(self.value, operands))
             case te.Apply("cast", (operand,), dtype):
                 return conversions.cast(self.value(operand), operand.dtype, dtype)
+            case te.Apply("less" | "less_equal", (te.IndexValue(left), te.IndexValue(right))):
+                return self.indices.condition(
+                    dims.at_least(right, left + (node.operation == "less"))
+                )
             case te.Apply(operation, operands, _, strict):
                 values = list(map(self.value, operands))
                 return operate(operation, values, operands[-1].dtype, strict)

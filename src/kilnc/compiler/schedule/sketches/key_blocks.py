@@ -24,12 +24,16 @@ def choose_key_block(builder: ScheduleBuilder, last: Unit) -> int:
     if last.sums is None or not (pair := last.sums.factors) or builder.case or builder.is_compact:
         return 0
     types = pair[0].dtype, pair[1].dtype, last.sums.tensor.dtype
-    if builder.target.dot(*types, matrix=True) or not match_softmax(builder.nest, last.sums):
+    softmax = match_softmax(builder.nest, last.sums)
+    if softmax is None or builder.target.dot(*types, matrix=True):
         return 0
     keys = dims.limits(last.sums.reduce_axes[0].extent)[1]
     if keys <= costs.MAX_UNBLOCKED_KEYS or not match_gemm(builder, last):
         return 0
-    return builder.choose(f"{last.sums.name}.keys", costs.KEY_BLOCKS, costs.KEY_BLOCKS.index)
+    # A block that a causal or windowed mask cuts is computed whole, so those want smaller ones.
+    is_cut = softmax.visible is not None and softmax.visible.indices[-2] != 0
+    best = costs.KEY_BLOCKS[is_cut]
+    return builder.choose(f"{last.sums.name}.keys", costs.KEY_BLOCKS, lambda size: size != best)
 
 
 def block_keys(builder: ScheduleBuilder, units: list[Unit], size: int) -> None:
