@@ -103,6 +103,7 @@ MAX_INLINED_MASK = 6  # Operations on each score, to spare storing a mask. Fitte
 MIN_BFLOAT16_DEPTH = 16  # Terms of a sum that is worth rounding its operands. Fitted.
 MIN_CHANNELS_LAST = 8  # Channels. With fewer, reading planes costs less than a transpose. Fitted.
 SEPARATE_POOLING = 2  # Times as many taps as one axis after another would take. Fitted.
+MAX_MERGED_PROJECTIONS = 4  # The kernel that packs their weights has a branch for each. Limit.
 BRIEF_PRODUCT = 1 << 21  # Multiply-adds for each thread, of which a launch is 1%. Counted.
 SMALL_CONCAT = 1024  # Elements, up to which one kernel beats writing into views. Fitted.
 CONFLICTING_PITCH = 512  # Bytes. Rows at multiples of this fall into few cache sets. Counted.
@@ -113,7 +114,7 @@ MAX_FUSED_ROW = 1 << 16  # Elements. The stages of longer rows would not stay in
 MIN_SHARED_OFFSETS = 5  # Calls that differ only in offsets. Fewer each get constant ones. Limit.
 MAX_PLAINLY_PACKED = 1 << 18  # Elements, which scalar loops pack in about a millisecond. Counted.
 COLD_SHARE = 0.05  # Of a graph's estimated time, that may go to compact kernels. Fitted.
-COMPACT_TILE_ROWS = 4  # Fewer would read each panel faster than the L2 cache can. Fitted.
+COMPACT_TILE_ROWS = (4, 2)  # For static rows, and dynamic ones, which need remainders too. Fitted.
 
 # GPUs. All are guesses.
 GPU_THREADS = 128  # In a block.

@@ -30,7 +30,7 @@ def merge_projections_rule(target: Target, choices: GraphChoices) -> Rule:
         products = [one for one in graph.consumers[x] if one.inputs[0] is x]
         siblings = {own: one for one in products if (own := _projection(one, graph))}
         siblings = {own: one for own, one in siblings.items() if own.operator is node.operator}
-        if len(siblings) < 2:
+        if not 2 <= len(siblings) <= costs.MAX_MERGED_PROJECTIONS:
             return None
         widths = [own.shape[-1] for own in siblings]
         name, nodes = f"project {x.shape} to {widths}", (*node.origins, *product.origins)

@@ -117,7 +117,8 @@ def _register_tile(gemm: Gemm, shape: GemmShape) -> RegisterTile:
         shape = replace(shape, rows=costs.DYNAMIC_ROWS)
     options = [x for x in options if gemm.unit.column_block % (x.vectors * target.lanes) == 0]
     if builder.is_compact and not gemm.matrix:
-        options = [tile for tile in options if tile.rows <= costs.COMPACT_TILE_ROWS]
+        is_dynamic = bool(dims.symbols(loop.axis.extent for loop in gemm.rows))
+        options = [tile for tile in options if tile.rows <= costs.COMPACT_TILE_ROWS[is_dynamic]]
     if gemm.unit.is_root and shape.broadcast and shape.rows > 1:
         add_gemv_variant(builder, gemm.rows[0].axis.extent)
         if isinstance(columns := dims.as_atom(gemm.column.axis.extent), dims.Symbol):
