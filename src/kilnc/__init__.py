@@ -33,6 +33,7 @@ from kilnc.base.version import __version__
 if TYPE_CHECKING:
     from kilnc import te, tuning
     from kilnc.api.c_export import export
+    from kilnc.api.generation import TextGenerator
     from kilnc.api.kernel import build
     from kilnc.api.model import compile
     from kilnc.api.onnx_backend import onnx_backend
@@ -67,6 +68,7 @@ if TYPE_CHECKING:
         Operator,
         OperatorLibrary,
         Region,
+        Stream,
         TensorSpec,
         load,
         load_library,
@@ -116,7 +118,9 @@ __all__ = [
     "SessionOptions",
     "Settings",
     "Site",
+    "Stream",
     "TensorSpec",
+    "TextGenerator",
     "Tuned",
     "TuningError",
     "UnsupportedError",
@@ -159,6 +163,7 @@ _LAZY_MODULES = (
     "api.onnxruntime.options",
     "api.onnxruntime.session",
     "api.model",
+    "api.generation",
     "runtime.backends",
     "compiler.schedule",
     "api.kernel",

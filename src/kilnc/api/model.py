@@ -35,6 +35,8 @@ def compile(
     values: Mapping[str, Any] | None = None,
     at: Sequence[Shapes] | Shapes | None = None,
     padding: str | None = None,
+    state: Mapping[str, str] | str | None = None,
+    last_position: str | None = None,
 ) -> Model:
     """Compile an ONNX model to native code, or load it from the cache if that has been done.
 
@@ -63,6 +65,10 @@ def compile(
             and their dimensions stay dynamic.
         padding: A `[batch, length]` input, such as `"attention_mask"`. Where it is 0, tokens are
             not computed, and their outputs are 0.
+        state: Inputs, each with the output that is fed back to it, or `"auto"` to pair them by
+            name. `Model.stream` then keeps them, and a KV cache grows in place.
+        last_position: An output of `[batch, length, ...]`, such as `"logits"`, which is to be
+            computed for the last position alone.
 
     Raises:
         KilnError: The model cannot be read or compiled, or an option is wrong.
@@ -75,6 +81,7 @@ def compile(
     }
     options |= {"backends": backends, "estimator": estimator, "records": records}
     options |= {"feeds": feeds, "values": values, "at": at, "padding": padding}
+    options |= {"state": state, "last_position": last_position}
     entry = CacheEntry.of(model, options)
     cached = entry and entry.load(partial(_compile, options=options))
     return cached or _compile(model, options, entry)
@@ -96,7 +103,9 @@ def _compile(
         with suppress(OSError):  # The importer will say which file is missing.
             full_key = entry and entry.full_key(files)
         common = (options[name] for name in ("shapes", "target", "precision", "threads", "records"))
-        named = {name: options[name] for name in ("values", "at", "padding")}
+        named = {
+            name: options[name] for name in ("values", "at", "padding", "state", "last_position")
+        }
         job = Job.of(source, *common, **named, examples=shapes_of(options["feeds"]))
         selection = BackendSelection.of(options["backends"], options["estimator"], options["feeds"])
         model = compile_job(job, selection, progress)

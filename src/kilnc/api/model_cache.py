@@ -34,7 +34,19 @@ _SECTION = "models"
 # Bad arguments are for the compiler to explain.
 _NOT_CACHEABLE = AttributeError, KilnError, OSError, TypeError, ValueError
 _DEFAULT_OPTIONS: dict[str, Any] = {"target": "host", "precision": "f32"} | dict.fromkeys(
-    ("shapes", "threads", "backends", "estimator", "records", "feeds", "values", "at", "padding")
+    (
+        "shapes",
+        "threads",
+        "backends",
+        "estimator",
+        "records",
+        "feeds",
+        "values",
+        "at",
+        "padding",
+        "state",
+        "last_position",
+    )
 )
 
 

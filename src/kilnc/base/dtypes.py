@@ -52,8 +52,8 @@ class DType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is int7:
-            return int8.numpy
+        if self in (int7, nibble):
+            return np.dtype(f"{self.kind}8")
         if hasattr(np, self.name):
             return np.dtype(self.name)
         import ml_dtypes  # Most models never need it, and loading one should be quick.
@@ -95,6 +95,7 @@ float16, float32, float64 = (DType(f"float{bits}", "float", bits) for bits in (1
 bfloat16 = DType("bfloat16", "float", 16)
 # An int8 that is known to lie within ±INT7_BOUND. Only the compiler makes these, from weights.
 int7, INT7_BOUND = DType("int7", "int", 8), 64
+nibble = DType("nibble", "uint", 8)  # Likewise a uint8 below 16. It exists only inside kernels.
 
 COMPUTABLE = (
     *(bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64),

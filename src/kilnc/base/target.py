@@ -157,9 +157,10 @@ _AMX = (*_BF16, "amx-tile", "amx-bf16", "amx-int8")
 _ON_INT16 = DotInstruction("pmaddwd", (dtypes.int16, dtypes.int16), dtypes.int32, temporaries=1)
 # It adds pairs of products in 16 bits, which wider weights would saturate.
 _ON_INT7 = DotInstruction("pmaddubsw", (dtypes.int7, dtypes.uint8), dtypes.int32, temporaries=2)
+_ON_NIBBLES = replace(_ON_INT7, name="pmaddubsw_nibbles", operands=(dtypes.nibble, dtypes.int8))
 _ON_BYTES = DotInstruction("vpdpbusd", (dtypes.uint8, dtypes.int8), dtypes.int32)
 _ON_BFLOAT16 = DotInstruction("vdpbf16ps", (dtypes.bfloat16, dtypes.bfloat16), dtypes.float32)
-_PLAIN_DOTS = (_ON_INT16, _ON_INT7)
+_PLAIN_DOTS = (_ON_INT16, _ON_INT7, _ON_NIBBLES)
 _VNNI_DOTS = (_ON_INT16, _ON_BYTES)
 _BF16_DOTS = (*_VNNI_DOTS, _ON_BFLOAT16)
 _AMX_DOTS = (

@@ -76,6 +76,7 @@ RESTREAMED_PER_CYCLE = 16  # Words of a panel that is read again from the L2 cac
 MAX_UNROLLED_WINDOW = 7  # Taps of a convolution's row. Limit.
 MAX_UNROLLED_FMAS = 64  # In the inner loop, or half as many again in a deep reduction. Limit.
 DEEP_REDUCTION = 256  # Steps, over which the longer body is worth compiling. Fitted.
+MIN_DECODED_TILES = 4  # Row tiles, from which on a panel is decoded once for all. Fitted.
 MAX_UNROLLED_EPILOGUE = 12  # Operations that may be repeated for each row of a tile. Limit.
 
 # Cache blocking

@@ -29,6 +29,7 @@ from kilnc.compiler.onnx import (
 from kilnc.compiler.onnx.inputs import Shapes, checked_points, checked_shapes
 from kilnc.compiler.onnx.protos import metadata_of
 from kilnc.compiler.onnx.scalar_inputs import scalars_or_vectors
+from kilnc.compiler.onnx.state import state_pairs, with_last_position
 from kilnc.compiler.onnx.typical_sizes import typical_sizes
 from kilnc.compiler.records import UNTUNED, RecordsPath, Winners
 from kilnc.runtime.arguments.pinned import Pinned, pinned_entries
@@ -54,6 +55,8 @@ class Job:
     stamp: tuple[int, int] | None = None
     at: Sequence[Shapes] = ()  # To choose schedules for. Their dimensions stay dynamic.
     padding: str | None = None  # The input that is 0 for the tokens to skip.
+    state: Mapping[str, str] = field(default_factory=dict)  # The output fed back to each input.
+    last_position: str | None = None  # The output of which only that is wanted.
 
     @staticmethod
     def of(
@@ -67,6 +70,8 @@ class Job:
         values: Mapping[str, Any] | None = None,
         at: Sequence[Shapes] | Shapes | None = None,
         padding: str | None = None,
+        state: Mapping[str, str] | str | None = None,
+        last_position: str | None = None,
         examples: Shapes | None = None,
         is_region: bool = False,
     ) -> Job:
@@ -88,6 +93,9 @@ class Job:
                 source = declarations.corrected(original, given, examples or {}, pinned)
         job = partial(Job, source, given, pinned=pinned, stamp=original.stamp, at=points)
         job = partial(job, padding=padding, original_metadata=metadata_of(original.proto))
+        job = partial(
+            job, state=state_pairs(source.proto.graph, state), last_position=last_position
+        )
         narrow = [dtypes.uint8, dtypes.int8] * is_quantized(source.proto)
         narrow += [dtypes.bfloat16] * bfloat16
         levels = find_targets(target, thread_count(threads), narrow)
@@ -125,6 +133,8 @@ class Job:
     def annotate(self, manifest: Manifest, ranks: Mapping[str, int]) -> None:
         """Adds what belongs to the whole model. `ranks` has those of its values that are known."""
         manifest["metadata"] = self.metadata
+        if self.state:
+            manifest["state"] = dict(self.state)
         if self.pinned:
             manifest["pinned_inputs"] = pinned_entries(self.pinned)
         if names := scalars_or_vectors(self.source, ranks):
@@ -158,7 +168,7 @@ class Job:
             )
             made = {
                 job.target.name: pipeline.compile_graph(
-                    imported.graph,
+                    with_last_position(imported.graph, self.last_position),
                     job.target,
                     job.bfloat16,
                     evaluator,
@@ -168,6 +178,7 @@ class Job:
                     self.fake_quantize,
                     job.winners,
                     self.padding,
+                    self.state,
                 )
                 for job in self.levels
             }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -22,22 +22,31 @@ from kilnc.compiler.graph.choices import GraphChoices
 from kilnc.compiler.graph.fusion.outlining import KernelCall, KernelLibrary
 from kilnc.compiler.graph.padding.packing import pack_tokens
 from kilnc.compiler.graph.quantize import propagation
+from kilnc.compiler.graph.quantize.block_products import block_product_rule
 from kilnc.compiler.graph.quantize.integer_products import integer_product_rule
 from kilnc.compiler.graph.regions import bottom_up
 from kilnc.compiler.graph.rewriter import rewrite
-from kilnc.compiler.graph.rewrites import algebra, idioms
+from kilnc.compiler.graph.rewrites import algebra, idioms, narrow_weights
 from kilnc.compiler.graph.rewrites.attention import recognize_attention
 from kilnc.compiler.graph.rewrites.float16_promotion import promote_float16
+from kilnc.compiler.graph.rewrites.grouped_queries import group_queries
 from kilnc.compiler.graph.rewrites.mixed_precision import round_products
 from kilnc.compiler.graph.rewrites.pooling import separate_pooling
 from kilnc.compiler.graph.rewrites.projections import merge_projections_rule
 from kilnc.compiler.graph.rewrites.scans import sum_in_order
 from kilnc.compiler.graph.rewrites.slice_hoisting import hoist_slices
 from kilnc.compiler.graph.rewrites.winograd import winograd_rule
+from kilnc.compiler.graph.state import Cache, grow_in_place
 from kilnc.compiler.kernel import generate_code, runtime_code
 from kilnc.compiler.records import UNTUNED, Winners, kernel_key
 from kilnc.runtime.artifacts.container import Artifact
-from kilnc.runtime.artifacts.manifest import KernelEntry, Manifest, TensorEntry, VariantEntry
+from kilnc.runtime.artifacts.manifest import (
+    CacheEntry,
+    KernelEntry,
+    Manifest,
+    TensorEntry,
+    VariantEntry,
+)
 from kilnc.runtime.artifacts.variants import platform_entry
 
 
@@ -63,12 +72,14 @@ def compile_graph(
     fake_quantize: bool = False,
     winners: Winners = UNTUNED,
     padding: str | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> Compilation:
     """With `fake_quantize`, quantized operators run in float, one by one as ONNX defines them."""
     choices = GraphChoices(winners)
     graph = bottom_up(graph, partial(_simplify, target, fake_quantize, choices))
     if padding is not None:
         graph = pack_tokens(graph, padding)
+    graph, caches = grow_in_place(graph, state) if state and not target.gpu else (graph, [])
     graph = bottom_up(graph, partial(_choose_algorithms, target, bfloat16, choices))
     library = KernelLibrary(replace(target, flushes_subnormals=not target.gpu), winners)
     main = outline(graph, library, choices)  # Layouts, then fusion.
@@ -82,7 +93,7 @@ def compile_graph(
     generate_code(call.kernel for call in chain(*packing.values()))
     weights, offsets = pack_weights(packing, evaluator)
 
-    program = build_program(main, offsets)
+    program = build_program(main, offsets, [cache.past for cache in caches])
     code = [*_host_code(program, target), *(kernel.code for kernel in program.kernels.values())]
     artifact = Artifact[Manifest](
         {
@@ -104,6 +115,8 @@ def compile_graph(
         },
         [*(memoryview(part) for part in code), weights],
     )
+    if caches:
+        artifact.manifest["caches"] = list(map(_describe_cache, caches))
     return Compilation(graph, calls, program, artifact, choices)
 
 
@@ -113,7 +126,8 @@ def _simplify(target: Target, fake_quantize: bool, choices: GraphChoices, graph:
         # Early, since the rules below would fold factors into weights that must stay integers.
         graph = rewrite(graph, propagation.EXACT_RULES)
         graph = rewrite(graph, [integer_product_rule(target)])
-    graph = rewrite(graph, algebra.RULES + idioms.RULES)
+    graph = rewrite(graph, [*algebra.RULES, *idioms.RULES])
+    graph = graph if target.gpu else rewrite(graph, [group_queries])
     if not fake_quantize:
         graph = rewrite(graph, propagation.ROUNDING_RULES)
     return rewrite(hoist_slices(graph), [merge_projections_rule(target, choices)])
@@ -129,9 +143,14 @@ def _choose_algorithms(
             recognize_attention,
             sum_in_order,
             separate_pooling,
+            block_product_rule(target),
+            narrow_weights.decode_blocks_in_product,
+            narrow_weights.decode_after_gather,
         ]
         graph = rewrite(graph, rules)
-    return round_products(graph) if bfloat16 else graph
+    graph = round_products(graph) if bfloat16 else graph
+    last = [narrow_weights.widen_in_product, narrow_weights.gather_from_tied_weights]
+    return graph if target.gpu else rewrite(graph, last)
 
 
 def _host_code(program: Program, target: Target) -> tuple[bytes, bytes]:
@@ -148,6 +167,16 @@ def _describe(name: str, node: Node, rank: dims.Dim | None = None) -> TensorEntr
     if rank is not None:
         entry["rank"] = dims.encode(rank)
     return entry
+
+
+def _describe_cache(cache: Cache) -> CacheEntry:
+    return {
+        "input": _describe(cache.past.name, cache.past),
+        "output": _describe(cache.name, cache.present),
+        "axis": cache.axis,
+        "dtype": cache.dtype.name,
+        "in_panels": cache.in_panels,
+    }
 
 
 def _variant(

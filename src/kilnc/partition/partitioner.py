@@ -47,6 +47,8 @@ class Request:
 def partition(job: Job, request: Request, overridden: frozenset[str], progress: Progress) -> Model:
     if job.padding is not None:
         raise UnsupportedError("Only native code skips padding. Leave out `padding` or `backends`.")
+    if job.last_position is not None:
+        raise UnsupportedError("Only native code has `last_position`. Leave it out, or `backends`.")
     if request.measures and job.target.gpu:
         device_for(job.target)  # Raises if there is none, lest the CPU's backends win by default.
     allowed = {backend.name: backend for backend in request.backends}

@@ -61,7 +61,7 @@ class BackendSelection:
         self, job: Job, overridden: frozenset[str], progress: Progress, refusal: UnsupportedError
     ) -> Model:
         """Backends after the first two are tried only if needed: some take seconds to import."""
-        if not self.may_fall_back or job.padding is not None:
+        if not self.may_fall_back or (job.padding, job.last_position) != (None, None):
             raise refusal from None
         backends = installed_backends()
         if len(backends) == 1:

@@ -27,6 +27,7 @@ from kilnc.runtime.arguments.inputs import Misdeclared, as_array, check_names, q
 from kilnc.runtime.arguments.pinned import check_pinned
 from kilnc.runtime.models.loading import load_native
 from kilnc.runtime.models.model import Feeds
+from kilnc.runtime.models.streams import Stream
 
 _MAX_SPECIALIZATIONS = 16
 
@@ -41,7 +42,7 @@ class SpecializingModel(Model):
         self._job, self._build, self.default, self._deciding = job, build, default, deciding
         self._optional = optional_inputs(proto)
         self._compiled: OrderedDict[Hashable, Model] = OrderedDict()
-        self.metadata, self.pinned = job.metadata, job.pinned
+        self.metadata, self.pinned, self.state = job.metadata, job.pinned, job.state
         self._infos = {info.name: info for info in proto.graph.input}
         if default:
             self.inputs, self.outputs = default.inputs, default.outputs
@@ -57,6 +58,9 @@ class SpecializingModel(Model):
             return self._run(feeds, out)
         except Misdeclared as error:
             return self._run_misdeclared(error, feeds, out)
+
+    def stream(self) -> Stream:
+        return self.default.stream() if self.default else super().stream()
 
     def _run(self, feeds: Feeds, out: Feeds | None) -> dict[str, Array]:
         check_names(feeds, self.inputs, [*self._optional, *self.pinned])

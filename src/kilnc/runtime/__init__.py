@@ -14,6 +14,7 @@ from kilnc.runtime.kernels.axis_patterns import merge_axes
 from kilnc.runtime.kernels.operator_library import Operator, OperatorLibrary, load_library
 from kilnc.runtime.models.loading import load
 from kilnc.runtime.models.model import Model, NativeModel, Region
+from kilnc.runtime.models.streams import Stream
 
 __all__ = [
     "Model",
@@ -21,6 +22,7 @@ __all__ = [
     "Operator",
     "OperatorLibrary",
     "Region",
+    "Stream",
     "TensorSpec",
     "load",
     "load_library",

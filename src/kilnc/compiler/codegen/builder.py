@@ -372,7 +372,7 @@ class Builder:
             self.ret(value)
 
     def branch(
-        self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None]
+        self, condition: Value, then: Callable[[], object], otherwise: Callable[[], object]
     ) -> None:
         yes, no, done = self.fresh("then"), self.fresh("else"), self.fresh("join")
         self.emit(f"br {condition}, label %{yes}, label %{no}")

@@ -161,7 +161,12 @@ class _CpuEmitter(StatementEmitter):
         count = self.indices(dims.product(variable.extent for variable in statement.variables))
         runtime = builder.load(self.call.word(abi.Call.RUNTIME), "ptr")
         parallel_for = builder.load(runtime.word(abi.Runtime.PARALLEL_FOR), "ptr")
-        builder.call(parallel_for, "void", [self.call, builder.symbol(name), self.arguments, count])
+        job = [self.call, builder.symbol(name), self.arguments, count]
+        builder.branch(
+            self.indices.condition(statement.is_worthwhile),
+            lambda: builder.call(parallel_for, "void", job),
+            lambda: builder.call(f"@{name}", "void", [self.call, self.arguments, 0, count, 0]),
+        )
 
     def tasks(self, statement: ir.Parallel) -> None:
         """The variables count like an odometer, so that only the first task needs divisions."""

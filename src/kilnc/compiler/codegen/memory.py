@@ -25,6 +25,7 @@ class Lanes(NamedTuple):
     width: int = 1
     mask: Value | None = None
     active: int | None = None  # How many are, if they are the first so many.
+    is_guarded: bool = False  # The mask is more than the loop's remainder.
 
 
 @dataclass
@@ -59,7 +60,8 @@ class MemoryEmitter:
         element, span = memory_type(dtype), dtype.bytes // buffer.dtype.bytes  # Over 1 for a word.
         # What inactive lanes read is never used, so only a read outside the buffer needs a mask.
         mask = lanes.mask
-        if mask is not None and (stride == 0 or dims.is_within(offset, buffer.elements - span + 1)):
+        is_readable = stride == 0 or (buffer.has_slack and stride == 1 and not lanes.is_guarded)
+        if mask is not None and (is_readable or dims.is_within(offset, buffer.elements - span + 1)):
             mask = None
         if stride in (0, span):
             stored = self.load_dense(self.address(buffer, base), element, count, mask)

@@ -185,7 +185,7 @@ class StatementEmitter:
                 sides.append(self.value(side))
                 continue
             taken = taken if lanes.mask is None else taken & lanes.mask
-            self.lanes = lanes._replace(mask=taken)
+            self.lanes = lanes._replace(mask=taken, is_guarded=True)
             result = builder.local(builder.constant(0, element, count))
             with builder.when(builder.any(taken)):
                 self.computed = dict(computed)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import reduce
+from operator import add
+
 from kilnc.base.target import WORD
 from kilnc.compiler.codegen.builder import Value
 
@@ -41,19 +45,48 @@ def pmaddwd(sums: Value, left: Value, right: Value) -> Value:
     pairs = [word.resized(lanes).reinterpreted("i16", 2 * lanes) for word in (left, right)]
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
     total = sums + sums.builder.call(f"@llvm.x86.{name}", "i32", pairs, lanes).resized(sums.lanes)
-    # Unfenced, LLVM adds the products of several steps to one another first, and spills them.
+    return _fenced(total)
+
+
+def _fenced(sums: Value) -> Value:
+    """Unfenced, LLVM adds the products of several steps to one another first, and spills them."""
     fence = f"@llvm.arithmetic.fence.v{sums.lanes}f32"
-    fenced = sums.builder.call(fence, "float", [total.to("bitcast", "float")], sums.lanes)
+    fenced = sums.builder.call(fence, "float", [sums.to("bitcast", "float")], sums.lanes)
     return fenced.to("bitcast", "i32")
+
+
+def _pair_sums(unsigned: Value, signed: Value) -> Value:
+    """The products of neighbouring bytes, added in 16 bits."""
+    lanes = _register_lanes(signed)
+    fours = [word.resized(lanes).reinterpreted("i8", 4 * lanes) for word in (unsigned, signed)]
+    name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
+    return signed.builder.call(f"@llvm.x86.{name}", "i16", fours, 2 * lanes)
+
+
+def add_halves(halves: Value) -> Value:
+    """The sum of the two int16 in each lane."""
+    return _widened(halves.builder.constant(0, "i32", halves.lanes), halves)
+
+
+def _widened(sums: Value, halves: Value) -> Value:
+    return pmaddwd(sums, halves, sums.builder.constant(0x10001, "i32", halves.lanes))
 
 
 def pmaddubsw(sums: Value, signed: Value, unsigned: Value) -> Value:
     """`vpdpbusd` without VNNI, in three instructions. It is exact for an int7 operand."""
-    lanes, builder = _register_lanes(sums), sums.builder
-    fours = [word.resized(lanes).reinterpreted("i8", 4 * lanes) for word in (unsigned, signed)]
-    name = {4: "ssse3.pmadd.ub.sw.128", 8: "avx2.pmadd.ub.sw", 16: "avx512.pmaddubs.w.512"}[lanes]
-    pairs = builder.call(f"@llvm.x86.{name}", "i16", fours, 2 * lanes).reinterpreted("i32", lanes)
-    return pmaddwd(sums, pairs, builder.constant(0x10001, "i32", lanes))
+    return _widened(sums, _pair_sums(unsigned, signed).reinterpreted("i32", _register_lanes(sums)))
 
 
-DOTS = {dot.__name__: dot for dot in (vdpbf16ps, vpdpbusd, pmaddwd, pmaddubsw)}
+def pmaddubsw_nibbles(sums: Value, nibbles: Value, signed: Value) -> Value:
+    return pmaddubsw(sums, signed, nibbles)
+
+
+def pmaddubsw_halves(halves: Value, nibbles: Value, signed: Value) -> Value:
+    """The same in two instructions, with two int16 sums in each lane."""
+    lanes = _register_lanes(halves)
+    total = halves.resized(lanes).reinterpreted("i16", 2 * lanes) + _pair_sums(nibbles, signed)
+    return _fenced(total.reinterpreted("i32", lanes).resized(halves.lanes))
+
+
+_ON_BYTES = (vpdpbusd, pmaddubsw, pmaddubsw_nibbles, pmaddubsw_halves)
+DOTS: dict[str, Callable[..., Value]] = {dot.__name__: dot for dot in (vdpbf16ps, pmaddwd, add_halves, *_ON_BYTES)}

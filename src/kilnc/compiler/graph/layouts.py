@@ -30,6 +30,7 @@ class BufferLayouts:
     views: dict[Node, tuple[Operation, Shape]] = field(default_factory=dict)  # Parent, and origin.
     assembled: set[Node] = field(default_factory=set)
     pitches: dict[Node, int] = field(default_factory=dict)  # Of the innermost axis, if padded.
+    fixed: dict[Node, Layout] = field(default_factory=dict)  # Of caches.
 
     def order(self, node: Node) -> Order:
         return self.orders.get(node) or tuple(range(node.rank))
@@ -46,6 +47,8 @@ class BufferLayouts:
         if node in self.views:
             whole, start = self.views[node]
             return self.layout(whole).view(start)
+        if node in self.fixed:
+            return self.fixed[node]
         order, extents = self.order(node), node.shape
         if node in self.pitches:
             extents = ops.replaced(extents, order[-1], self.pitches[node])
@@ -74,6 +77,9 @@ class _LayoutAssigner:
 
     def assign(self, old: Operation) -> Operation:
         layouts, inputs = self.layouts, [self.new[source] for source in old.inputs]
+        if old.is_a(ops.cache):
+            layouts.fixed[old] = old["layout"]
+            return old
         if old.kind is OperatorKind.UPDATE:
             return self.assign_update(old, inputs)
         if old.kind is OperatorKind.OPAQUE:
@@ -100,6 +106,9 @@ class _LayoutAssigner:
     def assign_update(self, old: Operation, inputs: list[Node]) -> Operation:
         """An update's operand goes into the result's buffer, as a copy if it is shared."""
         base, order = inputs[0], tuple(range(old.rank))
+        if isinstance(base, Operation) and base.is_a(ops.cache):
+            self.layouts.views[node := old.with_inputs(inputs)] = base, (0,) * old.rank
+            return node
         is_free = self.graph.has_one_consumer(old.inputs[0]) and base not in inputs[1:]
         is_free = is_free and _is_computed(base) and self.lies_in(base, order)
         if not is_free:

@@ -132,6 +132,7 @@ class Graph:
     requirements: tuple[tuple[str, Requirement], ...] = ()  # Shape constraints, by origin.
     # Outputs whose rank varies between calls. They have leading axes of 1 up to the highest.
     output_ranks: Mapping[str, Dim] = field(default_factory=dict)
+    updates: tuple[Node, ...] = ()  # Of caches, which outlive the call.
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -141,7 +142,8 @@ class Graph:
             symbols = node.instance.symbols if isinstance(node, Operation) else ()
             return [*filter(None, map(self.defined_sizes.get, symbols)), *node.inputs]
 
-        return list(topological([*self.defined_sizes.values(), *self.outputs.values()], needs))
+        roots = [*self.defined_sizes.values(), *self.outputs.values(), *self.updates]
+        return list(topological(roots, needs))
 
     @cached_property
     def consumers(self) -> dict[Node, list[Operation]]:
@@ -154,8 +156,8 @@ class Graph:
 
     @cached_property
     def results(self) -> set[Node]:
-        """The outputs and the data-dependent dimensions."""
-        return {*self.outputs.values(), *self.defined_sizes.values()}
+        """The outputs, the data-dependent dimensions and the caches."""
+        return {*self.outputs.values(), *self.defined_sizes.values(), *self.updates}
 
     def has_one_consumer(self, node: Node) -> bool:
         """Whether `node` has one consumer, and is no result."""
@@ -164,7 +166,8 @@ class Graph:
     def mapped(self, replacement: Callable[[Node], Node]) -> Graph:
         outputs = {name: replacement(node) for name, node in self.outputs.items()}
         sizes = {size: replacement(node) for size, node in self.defined_sizes.items()}
-        return replace(self, outputs=outputs, defined_sizes=sizes)
+        updates = tuple(map(replacement, self.updates))
+        return replace(self, outputs=outputs, defined_sizes=sizes, updates=updates)
 
     def __str__(self) -> str:
         names = {node: f"%{number}" for number, node in enumerate(self.nodes)}

@@ -79,6 +79,8 @@ class Instance:
                 if is_simple_view and not self.lookups
                 else OperatorKind.ELEMENTWISE
             )
+        if len(reductions) == 2 and reductions[1] is self.output and _is_product(reductions[0]):
+            return OperatorKind.CONTRACTION  # Its blocks are summed one by one, and then scaled.
         if len(reductions) > 1 or reductions[0].shape != self.output.shape:
             return OperatorKind.MULTI_STAGE
         return (
@@ -89,8 +91,7 @@ class Instance:
     def multiply_adds(self) -> Dim:
         if self.kind is OperatorKind.CONTRACTION:
             return max((_volume(stage) for stage in self.stages), key=dims.typical)
-        sums = ((x, x.body) for x in self.stages if isinstance(x.body, te.Reduce))
-        return dims.total(_volume(stage) for stage, body in sums if te.factors(body.body))
+        return dims.total(map(_volume, filter(_is_product, self.stages)))
 
     @cached_property
     def operations(self) -> int:
@@ -126,6 +127,10 @@ class Instance:
         return [
             count <= dims.typical(dims.product(tensor.shape)) for tensor, count in reads.items()
         ]
+
+
+def _is_product(stage: te.Tensor) -> bool:
+    return isinstance(stage.body, te.Reduce) and te.factors(stage.body.body) is not None
 
 
 def _cost(body: te.Expr) -> int:

@@ -50,8 +50,9 @@ class ImportedModel:
 
 
 def is_quantized(proto: onnx.ModelProto) -> bool:
+    modules = quantized, contrib.quantized, contrib.blockwise
     return any(
-        entry.translate.__module__ in (quantized.__name__, contrib.quantized.__name__)
+        entry.translate.__module__ in [x.__name__ for x in modules]
         for node in proto.graph.node
         for entry in TABLE.get(operator_name(node), ())
     )

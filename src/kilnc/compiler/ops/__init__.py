@@ -16,7 +16,19 @@ tensors are part of tuning keys and manifests, so existing ones cannot change.
 # ruff: noqa: F401
 # mypy: implicit-reexport
 
-from kilnc.compiler.ops.attention import MASK_TILE, attend, visible_tiles
+from kilnc.compiler.ops.attention import attend, visible_tiles
+from kilnc.compiler.ops.blockwise import (
+    BlockFormat,
+    dequantize_blocks,
+    in_dot_order,
+    integer_matmul_blocks,
+    matmul_blocks,
+    matmul_narrow,
+    pack_words,
+    reduce_blocks,
+    signed_offset,
+)
+from kilnc.compiler.ops.caches import append, append_ragged, cache, checked_position
 from kilnc.compiler.ops.contractions import convolve, matmul
 from kilnc.compiler.ops.elementwise import (
     ELEMENTWISE,

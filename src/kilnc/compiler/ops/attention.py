@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from kilnc import te
-from kilnc.base import dims
+from kilnc.base import dims, dtypes
 from kilnc.base.dims import Dim, Requirement
 from kilnc.compiler.ops.broadcasting import broadcast_indices, broadcast_shapes
 from kilnc.te import Expr, Tensor
 
-MASK_TILE = 16, 32  # Queries and keys to one element of a block mask.
+_MASK_TILE = 16, 32  # Queries and keys to one element of a block mask.
 _HIDING_BIAS = -1e9  # To outweigh this, scores would have to be too large to have any fraction.
 
 
@@ -34,9 +34,9 @@ def attend(
         value = te.exp_negative(shifted)
         if visible is not None:
             tile = broadcast_indices(at[:-2], rows[:-1], visible.shape[:-2])
-            row = at[-2] // MASK_TILE[0] if visible.shape[-2] != 1 else 0
-            value = te.where(visible[[*tile, row, at[-1] // MASK_TILE[1]]], value, 0)
-        return value.astype(values.dtype)
+            row = at[-2] // _MASK_TILE[0] if visible.shape[-2] != 1 else 0
+            value = te.where(visible[[*tile, row, at[-1] // _MASK_TILE[1]]], value, 0)
+        return value.astype(values.dtype) if values.dtype is dtypes.bfloat16 else value
 
     weights = te.tabulate(scores.shape, weight, "weights")
     total = te.tabulate(
@@ -67,7 +67,7 @@ def visible_tiles(bias: Tensor) -> Tensor:
     *batch, queries, keys = bias.shape
     key = te.summed_index((0, keys))
     best = te.tabulate(bias.shape[:-1], lambda *at: te.max(bias[[*at, key]], key), "best")
-    height, width = MASK_TILE if queries != 1 else (1, MASK_TILE[1])
+    height, width = _MASK_TILE if queries != 1 else (1, _MASK_TILE[1])
 
     def element(*at: Dim) -> Expr:
         down, across = te.summed_index((0, height), "query"), te.summed_index((0, width), "key")

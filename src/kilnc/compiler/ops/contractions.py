@@ -21,12 +21,15 @@ def _contract(
     requirements: list[Requirement],
     widen: bool,
 ) -> Tensor:
-    """With `widen`, the sums of narrow floats or integers are left in 32 bits."""
+    """With `widen`, the sums of narrow floats or integers are left in 32 bits.
+
+    The right operand may be a narrower float than the left.
+    """
     left, right = factors((0,) * len(shape))
     dtype, wide = left.dtype, dtypes.accumulator(left.dtype)
     if widen and dtype.is_integer:
         wide = dtypes.int32
-    elif right.dtype is not dtype:
+    elif right.dtype is not dtype and dtypes.accumulator(right.dtype) is not dtype:
         raise ExpressionError(f"Operands of types {dtype} and {right.dtype} do not match.")
 
     def element(*at: Dim) -> Expr:

@@ -19,6 +19,7 @@ from kilnc.base import dims
 from kilnc.base.dims import Atom, Dim, Shape, Variable
 from kilnc.base.errors import ScheduleError
 from kilnc.base.target import CACHE_LINE, WARP, WORD
+from kilnc.compiler import costs
 from kilnc.compiler.schedule.bounds_inference import (
     Region,
     Span,
@@ -232,10 +233,10 @@ class _Lowering:
         indices, counters = list[Dim](), list[tuple[Variable, Dim]]()
         for index, extent in zip(test.indices, test.source.shape, strict=True):
             span = span_of(index, position.spans) or Span(0, extent)
-            counters += [(_counter(f"tile{len(indices)}", extent), span.extent)] * (
-                span.extent != 1
-            )
-            indices.append(span.start + (counters[-1][0].index if span.extent != 1 else 0))
+            indices.append(span.start)
+            if span.extent != 1:
+                counters.append((counter := _counter(f"tile{len(counters)}", extent), span.extent))
+                indices[-1] += counter.index
         element = position.flatten(te.Load(test.source, tuple(indices), test.dtype))
         search: Block = (ir.Store(flag, 0, flag[0] | element),)
         for variable, count in reversed(counters):
@@ -272,7 +273,20 @@ class _Lowering:
             return body
         counters = self.enter_all(stage, parallel_loops(stage), position).counters.values()
         variables = tuple(counter.variable for counter in counters if counter.count != 1)
-        return (ir.Parallel(variables, body),) if variables else body
+        return (ir.Parallel(variables, body, self.is_worth_sharing(stage)),) if variables else body
+
+    def is_worth_sharing(self, root: Stage) -> dims.Condition:
+        """Where sizes are dynamic, whether there is enough work to wake other threads for."""
+        stages = (
+            x for x in self.nest.stages if x is root or root.loops[0] in self.nest.enclosing(x.site)
+        )
+        work = dims.total(
+            (1 + te.cost(x.value)) * dims.product(axis.extent for axis in x.axes + x.reduce_axes)
+            for x in stages
+        )
+        return (
+            dims.ALWAYS if isinstance(work, int) else dims.at_least(work, costs.MIN_PARALLEL_WORK)
+        )
 
     def enter(self, stage: Stage, loop: Loop, position: _Position) -> _Position:
         """The position inside `loop`."""

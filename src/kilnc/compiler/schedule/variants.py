@@ -114,7 +114,11 @@ def lower_nests(
     layouts = _common([nest.layouts for _, nest in nests])
     buffers = {
         tensor.name: ir.Buffer(
-            tensor.name, (layouts[tensor.name].elements,), tensor.dtype, ir.Scope.ARGUMENT
+            tensor.name,
+            (layouts[tensor.name].elements,),
+            tensor.dtype,
+            ir.Scope.ARGUMENT,
+            has_slack=layouts[tensor.name].has_slack,
         )
         for tensor in definition.arguments
     }

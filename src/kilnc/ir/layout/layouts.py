@@ -22,6 +22,7 @@ class Layout:
     extents: Shape
     origin: Shape
     strides: tuple[int, ...] | None = None  # Explicit strides, which override the tag's.
+    has_slack: bool = False  # A vector that begins inside the view may be read whole.
 
     @staticmethod
     def dense(shape: Sequence[Dim], tag: Tag | None = None) -> Layout:
@@ -35,7 +36,7 @@ class Layout:
     def view(self, start: Sequence[Dim]) -> Layout:
         """The layout of the part that begins at `start`."""
         origin = tuple([a + b for a, b in zip(self.origin, start, strict=True)])
-        return Layout(self.tag, self.extents, origin, self.strides)
+        return Layout(self.tag, self.extents, origin, self.strides, self.has_slack)
 
     @property
     def elements(self) -> Dim:
@@ -52,6 +53,7 @@ class Layout:
 
     def __str__(self) -> str:
         text = f"{self.strides or self.tag}[{', '.join(map(str, self.extents))}]"
+        text += " with slack" * self.has_slack
         shifted = any(start != 0 for start in self.origin)
         return f"{text} from [{', '.join(map(str, self.origin))}]" if shifted else text
 

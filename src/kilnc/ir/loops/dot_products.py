@@ -51,7 +51,27 @@ def _word(element: te.Expr, part: Variable, count: int) -> te.Expr:
         buffer, offset = ir.buffer_and_offset(element)
         if buffer.scope is not Scope.REGISTER and element.dtype is not dtypes.bool_:
             return te.Load(buffer, (dims.substitute(offset, {part: 0}),), dtypes.uint32)
+    is_cast = isinstance(element, te.Apply) and element.operation == "cast"
+    fields = _bit_fields(element.children[0], part, element.dtype.bits) if is_cast else None
+    if fields is not None:
+        return fields
     return te.Intrinsic("word", _parts(element, part, count), dtypes.uint32)
+
+
+def _bit_fields(field: te.Expr, part: Variable, bits: int) -> te.Expr | None:
+    """(w >> 8*q + 4) & 0x0f, for each q  ->  (w >> 4) & 0x0f0f0f0f"""
+    match field:
+        case te.Apply("and" | "xor", (inner, te.Const(int(mask), dtypes.uint32))) if (
+            mask < 1 << bits
+        ):
+            fields = _bit_fields(inner, part, bits)
+            masks = sum(mask << place for place in range(0, 8 * WORD, bits))
+            return None if fields is None else te.apply(field.operation, fields, masks)
+        case te.Apply("shr", (word, te.Apply("cast", (te.IndexValue(shift),)))):
+            first = te.substitute(field, {part: 0})
+            fits = dims.is_within(shift, 8 * WORD) and dims.stride(shift, part) == bits
+            return first if fits and part not in word.atoms else None
+    return None
 
 
 def _word_store(store: Store, part: Variable, count: int, lane: Variable) -> Store | None:
@@ -68,7 +88,7 @@ def _word_store(store: Store, part: Variable, count: int, lane: Variable) -> Sto
 
 
 def _dot(store: Store, part: Variable, count: int, target: Target) -> Store | None:
-    pair, sums = te.factors(store.value), store.buffer
+    pair, sums = _narrow_factors(store.value), store.buffer
     dot = pair and target.dot(pair[0].dtype, pair[1].dtype, sums.dtype)
     if not pair or not dot or count != dot.group:
         return None
@@ -76,3 +96,11 @@ def _dot(store: Store, part: Variable, count: int, target: Target) -> Store | No
     words = (_word(factor, part, count) for factor in ordered)
     value = te.Intrinsic(dot.name, (sums[store.offset], *words), sums.dtype)
     return Store(sums, store.offset, value)
+
+
+def _narrow_factors(term: te.Expr) -> tuple[te.Expr, te.Expr] | None:
+    """As `te.factors`, but either may be an expression that decodes."""
+    match term:
+        case te.Apply("mul", (te.Apply("cast", (left,)), te.Apply("cast", (right,)))):
+            return left, right
+    return None

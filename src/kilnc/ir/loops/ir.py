@@ -51,6 +51,7 @@ class Buffer(te.Source):
     dtype: DType
     scope: Scope
     is_padded: bool = False  # Its rows have room for whole vectors, so stores need no mask.
+    has_slack: bool = False  # A vector that begins inside it may be read whole.
 
     @property
     def elements(self) -> Dim:
@@ -76,6 +77,7 @@ class Parallel:
 
     variables: tuple[Variable, ...]
     body: Block
+    is_worthwhile: Condition = dims.ALWAYS  # Otherwise the calling thread runs them all.
 
 
 @dataclass(frozen=True)

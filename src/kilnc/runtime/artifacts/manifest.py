@@ -8,6 +8,9 @@ from typing import Any, Literal, NotRequired, TypedDict
 # Dynamic dimensions that the runtime supplies, to seed random operators.
 CALL_NUMBER = "#call"  # How many calls came before.
 ENTROPY = "#entropy"  # Random bits, new in each call.
+CAPACITY = "#capacity"  # Of each of a stream's caches, in panels.
+CACHE_PANEL = 16  # Entries.
+CACHE_SLACK = 128  # Entries beyond a cache's length, which a tile of its last keys may read.
 
 # Stored files mark an allocation step by this exact message.
 NO_MEMORY = "This call needs {} bytes of memory, which are not to be had."
@@ -23,6 +26,16 @@ class TensorEntry(TypedDict):
 
 class PinnedEntry(TensorEntry):
     values: list[Any]  # In row-major order.
+
+
+class CacheEntry(TypedDict):
+    """State that grows in place. Its buffer has the output's shape, but for the capacity."""
+
+    input: TensorEntry
+    output: TensorEntry
+    axis: int
+    dtype: str  # As it is stored.
+    in_panels: bool  # The entries of each panel lie side by side, as an innermost axis.
 
 
 class GridEntry(TypedDict):
@@ -143,6 +156,9 @@ class Manifest(TypedDict):
     metadata: NotRequired[Metadata]
     pinned_inputs: NotRequired[list[PinnedEntry]]  # These are not among `inputs`.
     scalars_or_vectors: NotRequired[list[str]]  # Scalar inputs that may be fed with shape (1,).
+    state: NotRequired[dict[str, str]]  # Inputs, each with the output that is fed back to it.
+    # Those of them that are not among `inputs` and `outputs`. Their buffers follow the outputs.
+    caches: NotRequired[list[CacheEntry]]
 
 
 class ArgumentEntry(TensorEntry):

@@ -8,6 +8,7 @@ from itertools import islice
 from kilnc.base.errors import ArtifactError, BackendError
 from kilnc.runtime.artifacts.container import MODEL, Artifact, as_path, read_artifact
 from kilnc.runtime.artifacts.manifest import Manifest
+from kilnc.runtime.models.caches import CachingModel
 from kilnc.runtime.models.model import Model, NativeModel
 from kilnc.runtime.system.thread_pool import thread_count
 
@@ -36,6 +37,8 @@ def read_model(path: str | os.PathLike[str], threads: int | None = None) -> Mode
 
 def load_native(artifact: Artifact[Manifest], threads: int | None = None) -> NativeModel:
     """The model in an artifact of one native region, for a CPU or for a GPU."""
+    if "caches" in artifact.manifest:
+        return CachingModel(artifact, threads)
     if "gpu" not in artifact.manifest["regions"][0]["variants"][0]:
         return NativeModel(artifact, threads)
     from kilnc.runtime.models.gpu import GpuModel  # Imported late, for start-up time.

@@ -42,10 +42,11 @@ from kilnc.runtime.arguments.pinned import Pinned, read_pinned
 from kilnc.runtime.artifacts.container import MODEL, Artifact, as_path, write_artifact
 from kilnc.runtime.artifacts.manifest import CALL_NUMBER, ENTROPY, Manifest, Metadata, RegionEntry
 from kilnc.runtime.artifacts.variants import choose_variant
+from kilnc.runtime.models.streams import Feeds as Feeds
+from kilnc.runtime.models.streams import Stream
 from kilnc.runtime.system.loader import Library
 from kilnc.runtime.system.thread_pool import start_pool, thread_count
 
-Feeds = Mapping[str, Any]  # Arrays by name.
 # What input shapes determine: dynamic dimensions, and output shapes that do not depend on data.
 _Signature = tuple[list[Any], list[Shape | None], bool]  # And whether the outputs are large.
 _MAX_SIGNATURES = 1024
@@ -88,6 +89,7 @@ class Model(ABC):
     threads: int
     metadata: Metadata  # What the ONNX model says about itself.
     pinned: Pinned = MappingProxyType({})  # What `values` gave. These are not among `inputs`.
+    state: Mapping[str, str] = MappingProxyType({})  # Inputs, and the outputs fed back to them.
     # Compiles the model again, for calls that contradict its declarations. A loaded one has none.
     _recompiler: Recompiler | None = None
     _warning = ""  # What its compile said about the fallback.
@@ -98,6 +100,12 @@ class Model(ABC):
 
         An output that has a buffer in `out` is written there.
         """
+
+    def stream(self) -> Stream:
+        """A sequence of calls with state of its own, which is empty or zero at first."""
+        if not self.state:
+            raise InputError('This model has no state. Compile it with state="auto".')
+        return Stream(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.kiln` file. On failure, an existing file at `path` is left untouched."""
@@ -142,8 +150,10 @@ class NativeModel(Model):
     def __init__(self, artifact: Artifact[Manifest], threads: int | None = None) -> None:
         manifest = artifact.manifest
         self.artifact = artifact
-        self.inputs = tuple(map(TensorSpec.from_entry, manifest["inputs"]))
-        self.outputs = tuple(map(TensorSpec.from_entry, manifest["outputs"]))
+        # The driver's own tensors. A subclass may take and give more.
+        self.inputs = self._fed = tuple(map(TensorSpec.from_entry, manifest["inputs"]))
+        self.outputs = self._returned = tuple(map(TensorSpec.from_entry, manifest["outputs"]))
+        self.state = manifest.get("state", {})
         self.threads = thread_count(threads)
         self.metadata = manifest.get("metadata", {})
         self.pinned = read_pinned(manifest.get("pinned_inputs", ()))
@@ -199,21 +209,27 @@ class NativeModel(Model):
 
     def time_steps(self, feeds: Feeds) -> tuple[list[float], dict[str, int]]:
         """Run once, and return each driver step's seconds and each dynamic dimension's value."""
-        arrays = self._arrays(feeds)
-        workspace = self._workspace()
+        arrays, workspace = self._arrays(feeds), self._workspace()
+        times = self._timed_call(arrays, workspace)
+        self._idle.append(workspace)
+        return times
+
+    def _timed_call(
+        self, arrays: list[Array], workspace: Workspace, signature: _Signature | None = None
+    ) -> tuple[list[float], dict[str, int]]:
         clocks = words(len(self.variant["steps"]) + 1)
         workspace.call[abi.Call.CLOCKS] = ctypes.addressof(clocks)
-        self._call(arrays, workspace)
-        workspace.call[abi.Call.CLOCKS] = 0
-        sizes = self._sizes(workspace)
-        self._idle.append(workspace)
-        return (np.diff(clocks) * 1e-9).tolist(), sizes
+        try:
+            self._call(arrays, workspace, signature=signature)
+        finally:
+            workspace.call[abi.Call.CLOCKS] = 0
+        return (np.diff(clocks) * 1e-9).tolist(), self._sizes(workspace)
 
     def _arrays(self, feeds: Feeds) -> list[Array]:
-        if type(feeds) is not dict or len(feeds) != len(self.inputs):
+        if type(feeds) is not dict or len(feeds) != len(self._fed):
             self._check_names(feeds)
         arrays = []
-        for spec in self.inputs:
+        for spec in self._fed:
             given = feeds.get(spec.name)
             if type(given) is not np.ndarray or given.dtype != spec.dtype or not given.flags.carray:
                 self._check_names(feeds)
@@ -222,7 +238,7 @@ class NativeModel(Model):
         return arrays
 
     def _check_names(self, feeds: Feeds) -> None:
-        check_feeds(feeds, self.inputs, self.artifact.manifest["folded_inputs"], self.pinned)
+        check_feeds(feeds, self._fed, self.artifact.manifest["folded_inputs"], self.pinned)
 
     def _workspace(self) -> Workspace:
         try:
@@ -231,29 +247,37 @@ class NativeModel(Model):
             if self.obstacle:
                 raise ArtifactError(f"The model {self.obstacle}") from None
         variant = self.variant
-        counts = len(self.inputs) + len(self.outputs), len(variant["sizes"]), variant["blocks"]
+        tensors = len(self.inputs) + len(self._returned)
+        counts = tensors, len(variant["sizes"]), variant["blocks"]
         workspace = Workspace(self._pool, self.threads, *counts)
         weights = np.frombuffer(self.artifact.sections[variant["weights"]], np.uint8)
         workspace.call[abi.Call.WEIGHTS] = address_of(weights)
         return workspace
 
     def _signature(self, shapes: tuple[Shape, ...]) -> _Signature:
-        sizes = bind_dimensions(self.inputs, shapes, self._scalars_or_vectors)
-        blocks = enumerate(self.variant["output_blocks"])
-        outputs = [self._output_shape(at, sizes) if block is None else None for at, block in blocks]
-        pairs = zip(outputs, self.outputs, strict=True)
-        total = sum(math.prod(shape or ()) * spec.dtype.itemsize for shape, spec in pairs)
-        signature = [sizes.get(x, 0) for x in self.variant["sizes"]], outputs, total >= LARGE_BYTES
+        signature = self._signature_of(bind_dimensions(self._fed, shapes, self._scalars_or_vectors))
         if len(self._signatures) >= _MAX_SIGNATURES:
             self._signatures.clear()
         self._signatures[shapes] = signature
         return signature
 
+    def _signature_of(self, sizes: dict[str, int]) -> _Signature:
+        blocks = enumerate(self.variant["output_blocks"])
+        outputs = [self._output_shape(at, sizes) if block is None else None for at, block in blocks]
+        pairs = zip(outputs, self._returned, strict=True)
+        total = sum(math.prod(shape or ()) * spec.dtype.itemsize for shape, spec in pairs)
+        return [sizes.get(x, 0) for x in self.variant["sizes"]], outputs, total >= LARGE_BYTES
+
     def _call(
-        self, arrays: list[Array], workspace: Workspace, buffers: OutputBuffers | None = None
+        self,
+        arrays: list[Array],
+        workspace: Workspace,
+        buffers: OutputBuffers | None = None,
+        signature: _Signature | None = None,
     ) -> dict[str, Array]:
         shapes = tuple([array.shape for array in arrays])
-        sizes, output_shapes, is_large = self._signatures.get(shapes) or self._signature(shapes)
+        signature = signature or self._signatures.get(shapes) or self._signature(shapes)
+        sizes, output_shapes, is_large = signature
         workspace.sizes[:] = sizes
         for position, draw in self._seeds:
             workspace.sizes[position] = draw()
@@ -265,7 +289,7 @@ class NativeModel(Model):
         if buffers and not self._ranks:
             shaped = zip(results, output_shapes, strict=True)
             results |= buffers.direct(dict(shaped), arrays)
-        for spec, shape in zip(self.outputs, output_shapes):  # noqa: B905
+        for spec, shape in zip(self._returned, output_shapes):  # noqa: B905
             if shape is not None:
                 try:
                     if (result := results[spec.name]) is None:
@@ -301,7 +325,7 @@ class NativeModel(Model):
     def _take_from_arena(self, results: dict[str, Array], workspace: Workspace) -> None:
         """Outputs whose shapes depend on data are computed in the arena."""
         sizes, blocks = self._sizes(workspace), self.variant["output_blocks"]
-        for at, (spec, block) in enumerate(zip(self.outputs, blocks, strict=True)):
+        for at, (spec, block) in enumerate(zip(self._returned, blocks, strict=True)):
             if block is not None:
                 shape = self._output_shape(at, sizes)
                 results[spec.name] = workspace.take_array(block, shape, spec.dtype)
@@ -312,7 +336,7 @@ class NativeModel(Model):
         """Explains why the driver stopped at step `number`."""
         step = self.variant["steps"][number]
         if step["kind"] == "check":
-            given = (f"{x.name!r} {shape}" for x, shape in zip(self.inputs, shapes, strict=True))
+            given = (f"{x.name!r} {shape}" for x, shape in zip(self._fed, shapes, strict=True))
             return InputError(f"{explain(step, sizes)} The inputs' shapes are: {', '.join(given)}.")
         index, extent = fault or (0, 0)
         suspects = [x for x in step["lookups"] if evaluate(x["extent"], sizes) == extent]

@@ -91,6 +91,7 @@ class PartitionedModel(Model):
         self._checker = FeedChecker(manifest)
         self.inputs, self.outputs = self._checker.specs, tuple(map(_spec, manifest["outputs"]))
         self.metadata, self.pinned = manifest.get("metadata", {}), self._checker.pinned
+        self.state = manifest.get("state", {})
         self.placement = [Region.of(region.entry) for region in regions]
         self._last_reader = {x["name"]: user for user in regions for x in user.entry["inputs"]}
         for spec in self.outputs:  # The caller reads these last.

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import mmap
 import os
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +29,13 @@ def aligned_bytes(size: int) -> Array:
     block = np.empty(size + abi.ALIGNMENT, np.uint8)
     start = -abi.address_of(block) % abi.ALIGNMENT
     return block[start : start + size]
+
+
+def zero_pages(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """An array of zeros, which takes memory only where it is written."""
+    count = math.prod(shape)
+    mapping = mmap.mmap(-1, count * dtype.itemsize or 1, mmap.MAP_PRIVATE)
+    return np.frombuffer(mapping, dtype, count).reshape(shape)
 
 
 def map_guarded(size: int) -> tuple[mmap.mmap, int]:

@@ -17,6 +17,7 @@ from kilnc.tools.cli.commands import (
     demo,
     exec,
     export,
+    generate,
     inspect,
     records,
     reorder,
@@ -29,6 +30,7 @@ app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
 app.command("demo")(demo.demo)
 app.command("compile")(compile.compile)
 app.command("run")(run.run)
+app.command("generate")(generate.generate)
 app.command("exec", context_settings=exec.CONTEXT)(exec.execute)
 app.command("bench")(bench.bench)
 app.command("inspect")(inspect.inspect)

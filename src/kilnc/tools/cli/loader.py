@@ -12,7 +12,13 @@ from kilnc.base.npz import read_arrays
 from kilnc.base.progress import progress_bar
 from kilnc.runtime import Model, load
 from kilnc.runtime.models.loading import is_compiled, read_model
-from kilnc.tools.cli.options import parse_points, parse_shapes, parse_values, split_list
+from kilnc.tools.cli.options import (
+    parse_points,
+    parse_shapes,
+    parse_state,
+    parse_values,
+    split_list,
+)
 
 if TYPE_CHECKING:
     from kilnc.compiler.job import Job
@@ -33,6 +39,8 @@ class ModelLoader:
     value: list[str] | None = None
     at: list[str] | None = None
     padding: str | None = None
+    state: list[str] | None = None
+    last_position: str | None = None
     will_run: bool = True  # If not, a .kiln file may be for another machine.
     onnx_path: Path | None = None  # Set once an ONNX file is compiled.
 
@@ -50,14 +58,15 @@ class ModelLoader:
 
         options = self.shapes, self.target, self.precision.lower(), self.threads, self.records
         named: dict[str, Any] = {"values": self.values, "at": self.points, "padding": self.padding}
+        named |= {"state": parse_state(self.state), "last_position": self.last_position}
         return Job.of(self.location, *options, **named, examples=examples)
 
     @cached_property
     def model(self) -> Model:
         if self.is_compiled:
-            options = self.target, self.precision, self.backends, self.padding
-            if options != ("host", "f32", None, None) or self.values:
-                flags = "--target, --precision, --backends, --value and --padding"
+            options = self.target, self.precision, self.backends, self.padding, self.last_position
+            if options != ("host", "f32", None, None, None) or self.values or self.state:
+                flags = "--target, --precision, --backends, --value, --padding and --state"
                 raise KilnError(f"{self.location} is already compiled. Leave out {flags}.")
             return (load if self.will_run else read_model)(self.location, self.threads)
         from kilnc.partition.fallback import compile_job

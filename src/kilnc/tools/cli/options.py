@@ -35,6 +35,13 @@ AtOption = Annotated[
 PaddingOption = Annotated[
     str | None, typer.Option(metavar="NAME", help="Skip the tokens where this input is 0.")
 ]
+StateOption = Annotated[
+    list[str] | None,
+    typer.Option(metavar="INPUT=OUTPUT", help="Feed an output back to an input, or auto."),
+]
+LastPositionOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Compute only this output's last position.")
+]
 TargetOption = Annotated[
     str,
     typer.Option(
@@ -116,3 +123,11 @@ def check_destination(path: Path, *sources: str | Path | None) -> None:
     if path.is_dir() or not path.expanduser().absolute().parent.is_dir():
         reason = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
         raise KilnError(f"Cannot write {path}: {reason}.")
+
+
+def parse_state(given: list[str] | None) -> dict[str, str] | str | None:
+    if not given or given == ["auto"]:
+        return "auto" if given else None
+    if wrong := [pair for pair in given if "=" not in pair]:
+        raise KilnError(f"--state takes auto, or INPUT=OUTPUT, not {wrong[0]!r}.")
+    return {past: present for past, _, present in (pair.partition("=") for pair in given)}

@@ -13,6 +13,8 @@ from kilnc.compiler.graph.layouts import BufferLayouts, choose_layouts
 from kilnc.compiler.graph.nodes import Graph, Node
 from kilnc.compiler.graph.regions import Control
 
+_WITHOUT_KERNEL = (ops.control, ops.result, ops.cache)
+
 
 @dataclass(frozen=True)
 class RegionCall:
@@ -43,7 +45,7 @@ def outline(graph: Graph, library: KernelLibrary, choices: GraphChoices) -> Proc
     # Layouts come before fusion, which must know along which axes a kernel's rows lie.
     graph, layouts = choose_layouts(graph)
     groups = fuse_by_choice(graph, layouts, choices, library.target)
-    kernels = [group for group in groups if not group.root.is_a(ops.control, ops.result)]
+    kernels = [group for group in groups if not group.root.is_a(*_WITHOUT_KERNEL)]
     calls: dict[Node, KernelCall | RegionCall]
     calls = {call.result: call for call in library.calls(kernels, layouts)}
     for node in (group.root for group in groups if isinstance(group.root, Control)):

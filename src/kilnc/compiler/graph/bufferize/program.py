@@ -38,6 +38,7 @@ from kilnc.ir.program import (
 )
 from kilnc.runtime.artifacts.manifest import (
     CALL_NUMBER,
+    CAPACITY,
     ENTROPY,
     NO_MEMORY,
     CheckStep,
@@ -89,11 +90,16 @@ class Program:
         return format_program(self.instructions, list(self.kernels))
 
 
-def build_program(main: Procedure, weights: Mapping[tuple[Node, Layout], int]) -> Program:
+def build_program(
+    main: Procedure, weights: Mapping[tuple[Node, Layout], int], caches: Sequence[Node] = ()
+) -> Program:
+    """`caches` are the inputs that have become such. Their dimensions are still given."""
     graph, program = main.graph, Program(weights)
-    program.sizes = dims.symbols(extent for node in graph.inputs for extent in node.shape)
+    program.sizes = dims.symbols(
+        extent for node in (*graph.inputs, *caches) for extent in node.shape
+    )
     used = dims.symbols(size for call in main.kernel_calls() for size in call.sizes)
-    program.sizes += [size for size in used if size.name in (CALL_NUMBER, ENTROPY)]
+    program.sizes += [size for size in used if size.name in (CALL_NUMBER, ENTROPY, CAPACITY)]
     program.labels = {node: name for name, node in graph.outputs.items()}
     program.labels |= {node: node.name for node in graph.inputs}
     known = set(program.sizes)
@@ -133,6 +139,8 @@ class _ProcedureBuilder:
         for node in graph.nodes:
             if isinstance(node, Control):
                 self.place_results(node)
+            elif isinstance(node, Operation) and node.is_a(ops.cache):
+                self.addresses[node] = Address("tensor", len(placed) + node["number"])
 
     def place_results(self, control: Control) -> None:
         """A result that is an output is written in place. A state ends where it began."""

@@ -30,6 +30,7 @@ from kilnc.compiler.graph.operator_analysis import AxisMap, OperatorKind
 _MAX_VIEW_CHAIN = 16
 _LIGHT = (OperatorKind.ELEMENTWISE, OperatorKind.VIEW)
 _ALONE = (OperatorKind.UPDATE, OperatorKind.OPAQUE)
+_MATMULS = (ops.matmul, ops.matmul_narrow, ops.matmul_blocks, ops.integer_matmul_blocks)
 _OPTIONS = ("fused", "apart")
 
 
@@ -199,7 +200,7 @@ def _same_order(node: Node, root: Node, layouts: BufferLayouts) -> bool:
     if node.shape == root.shape:
         return ours[-1:] == theirs[-1:]
     plain = ours == tuple(sorted(ours)) and theirs == tuple(sorted(theirs))
-    return plain and node.is_a(ops.matmul) and node.inputs[1].rank == 2
+    return plain and node.is_a(*_MATMULS) and node.inputs[1].rank == 2
 
 
 def _try_sharing_rows(use: _Use, axes: AxisMap, layouts: BufferLayouts) -> bool:

@@ -26,6 +26,7 @@ from kilnc.compiler.graph.fusion.cold_kernels import cold_roots
 from kilnc.compiler.graph.fusion.grouping import FusionGroup
 from kilnc.compiler.graph.layouts import BufferLayouts
 from kilnc.compiler.graph.nodes import Node, Operation
+from kilnc.compiler.graph.operator_analysis import OperatorKind
 from kilnc.compiler.kernel import Kernel, Scheduler, make_kernel
 from kilnc.compiler.records import UNTUNED, Winners
 from kilnc.compiler.schedule import (
@@ -76,6 +77,7 @@ class KernelLibrary:
         found = (Body.of(x, stored, layouts) for x in groups if x.root not in layouts.assembled)
         bodies = {body.root: body for body in pass_differing_offsets(pass_differing_scalars(found))}
         cold = set() if self.target.gpu else cold_roots(bodies.values(), self.target)
+        self._tie_tables(bodies, cold)
         calls = (
             self._call(body, body.root in cold)
             if (body := bodies.get(group.root))
@@ -83,6 +85,24 @@ class KernelLibrary:
             for group in groups
         )
         return [call for call in calls if call]
+
+    def _tie_tables(self, bodies: dict[Operation, Body], cold: set[Node]) -> None:
+        """A gather reads weights that a product reads too in the layout that the product chose."""
+        tables = {
+            node.inputs[0]: root
+            for root, body in bodies.items()
+            for node in body.attributes
+            if node.is_a(ops.gather) and body.is_weight(node.inputs[0])
+        }
+        for body in list(bodies.values()):
+            tied = [x for x in body.shapes if tables.get(x, body.root) is not body.root]
+            if tied and any(node.kind is OperatorKind.CONTRACTION for node in body.attributes):
+                call = self._call(body, body.root in cold)
+                chosen = dict(zip(call.reads, call.kernel.layouts, strict=False))
+                for table in tied:
+                    reader = bodies[tables[table]]
+                    layouts = {**reader.layouts, table: chosen[table]}
+                    bodies[reader.root] = replace(reader, layouts=layouts)
 
     def _call(self, body: Body, is_cold: bool) -> KernelCall:
         scheduler: Scheduler = compact_schedule if is_cold else choose_schedule

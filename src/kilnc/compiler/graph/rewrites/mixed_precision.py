@@ -15,6 +15,7 @@ from kilnc.base.dtypes import bfloat16, float32
 from kilnc.compiler import costs, ops
 from kilnc.compiler.graph.folding import apply
 from kilnc.compiler.graph.nodes import Graph, Node, Operation, constant
+from kilnc.compiler.graph.rewrites.narrow_weights import is_cached
 
 
 def round_products(graph: Graph) -> Graph:
@@ -30,6 +31,8 @@ def gains_from_rounding(node: Node) -> bool:
     if not is_product or node.dtype is not float32 or node.is_constant:
         return False
     left, right, *_ = node.inputs
+    if is_cached(right):  # Rounding would copy all of it for each token.
+        return False
     if node.is_a(ops.attend):
         return dims.typical(left.shape[-1]) >= costs.MIN_BFLOAT16_DEPTH
     if node.is_a(ops.matmul):

@@ -10,6 +10,7 @@ from kilnc.base import dims, dtypes
 from kilnc.base.errors import ModelError, UnsupportedError
 from kilnc.compiler import ops
 from kilnc.compiler.graph import Constant, Node, apply, constant
+from kilnc.compiler.onnx import blockwise
 from kilnc.compiler.onnx.attributes import axis_of
 from kilnc.compiler.onnx.builders import cast, decoded, per_channel, reshaped, sliced
 from kilnc.compiler.onnx.context import Context
@@ -118,8 +119,21 @@ def dequantize_linear(
 ) -> Node:
     zero = _zero_point(zero, x)
     scale = cast(scale, element_type(output_dtype)) if output_dtype else decoded(scale)
+    if bits := _packable_bits(x, scale, zero, axis, block_size):
+        zero = uniform(zero) or zero
+        return blockwise.from_codes(x, scale, zero, axis_of(axis, x.rank), bits, block_size)
     scale, zero = (_broadcast(values, x, axis, context, block_size) for values in (scale, zero))
     return _dequantized(x, scale, zero)
+
+
+def _packable_bits(x: Node, scale: Node, zero: Node, axis: int, block: int) -> int | None:
+    """The bits of each code, if `x` holds weights whose blocks fill whole words."""
+    bits = blockwise.code_bits(x)
+    if not (bits and block > 0 and block * bits % 32 == 0 and x.is_constant and scale.is_constant):
+        return None
+    axis = axis_of(axis, x.rank)
+    blocks = ops.replaced(x.shape, axis, dims.ceil_div(x.shape[axis], block))
+    return bits if scale.shape == blocks and zero.shape in ((), blocks) else None
 
 
 @operator("DynamicQuantizeLinear", since=11)

@@ -23,7 +23,7 @@ from kilnc.compiler import costs
 from kilnc.compiler.schedule.bounds_inference import Correspondence, corresponding_axes
 from kilnc.compiler.schedule.nest import Loop, Nest
 from kilnc.compiler.schedule.sketches.accesses import in_storage_order
-from kilnc.compiler.schedule.sketches.builder import ScheduleBuilder, loop_of
+from kilnc.compiler.schedule.sketches.builder import ScheduleBuilder, SpecialCase, loop_of
 from kilnc.compiler.schedule.sketches.contraction.gemm import match_gemm
 from kilnc.compiler.schedule.sketches.contraction.loop_nest import add_gemv_variant
 from kilnc.compiler.schedule.sketches.key_blocks import block_keys, choose_key_block
@@ -49,13 +49,15 @@ def share_outer_tile(builder: ScheduleBuilder, units: list[Unit]) -> None:
     if not builder.decide(f"{output.name}.shared_tile", is_likely):
         return
     if has_gemm and _may_decode(builder, row.axis.extent):
-        add_gemv_variant(builder, row.axis.extent)
+        _add_decoding_variant(builder, row.axis.extent)
     builder.expect_many(
         row.axis.extent if has_gemm else dims.product(loop.axis.extent for loop in shared)
     )
     work = sum(te.cost(s.value) * builder.volume(s.axes + s.reduce_axes) for s in nest.stages)
     keys = choose_key_block(builder, units[-1]) if has_gemm else 0
     block = _block_rows(builder, units, shared, has_gemm, keys=keys)
+    if builder.case and isinstance(few := builder.pinned(row.axis.extent), int):
+        block = min(block, few)
     chunk = _chunk_rows(builder, shared, block, work, has_gemm)
 
     blocks, rows = builder.split(output, row, block, "block")
@@ -98,6 +100,15 @@ def _may_decode(builder: ScheduleBuilder, rows: Dim) -> bool:
     """Whether one query may meet many keys, which are then better read in place than packed."""
     summed = (axis.extent for stage in builder.nest.stages for axis in stage.reduce_axes)
     return not set(dims.symbols(summed)) <= set(dims.symbols([rows]))
+
+
+def _add_decoding_variant(builder: ScheduleBuilder, rows: Dim) -> None:
+    """For one token, which has a row for each of the query heads that share keys."""
+    tokens = dims.as_atom(rows // (math.gcd(*dims.terms(rows).values()) or 1))
+    if isinstance(tokens, dims.Symbol):
+        builder.special_cases.append(SpecialCase(dims.equal(tokens.dim, 1), {tokens.name: 1}))
+    else:
+        add_gemv_variant(builder, rows)
 
 
 def _packs_each_row(

@@ -14,6 +14,7 @@ from kilnc.compiler.schedule import steps
 from kilnc.compiler.schedule.nest import Loop, Stage
 from kilnc.compiler.schedule.sketches.accesses import order_reduce_loops
 from kilnc.compiler.schedule.sketches.builder import ScheduleBuilder, SpecialCase
+from kilnc.compiler.schedule.sketches.units import is_decoder
 
 
 def split_long_reductions(builder: ScheduleBuilder) -> bool:
@@ -32,7 +33,8 @@ def _may_split(builder: ScheduleBuilder, stage: Stage) -> bool:
     """Not with a constant operand: only a single reader may choose a constant's layout."""
     reads = {load.source.name for load in stage.value.loads}
     is_free = stage.reduction is not None and not stage.reduction.strict
-    return is_free and reads.isdisjoint(builder.definition.constants)
+    has_decoder = any(is_decoder(builder.nest, other) for other in builder.nest.stages)
+    return is_free and reads.isdisjoint(builder.definition.constants) and not has_decoder
 
 
 def _split(builder: ScheduleBuilder, stage: Stage) -> bool:

@@ -71,6 +71,27 @@ def is_view(stage: Stage) -> bool:
     return stage.reduction is None and isinstance(stage.value, te.Load | te.Const | te.IndexValue)
 
 
+def is_decoder(nest: Nest, stage: Stage) -> bool:
+    """Whether `stage` turns narrow weights into an operand of a contraction."""
+    sources = {load.source.name for load in stage.value.loads}
+    if stage.reduction or not sources or not sources <= nest.definition.constants:
+        return False
+    readers = nest.consumers(stage)
+    pair = readers[0].factors if len(readers) == 1 and not nest.is_output(stage) else None
+    return pair is not None and pair[1].source is stage.tensor
+
+
+def block_sums(nest: Nest, sums: Stage) -> Stage | None:
+    """The contraction over each block of terms, if `sums` scales its results and adds them up."""
+    for load in sums.value.loads if len(sums.reduce_axes) == 1 else ():
+        inner = nest.producer(load.source)
+        weights = nest.producer(inner.factors[1].source) if inner and inner.factors else None
+        if inner and weights and is_decoder(nest, weights) and nest.consumers(inner) == [sums]:
+            is_one_each = set(load.indices) == {x.index for x in sums.axes + sums.reduce_axes}
+            return inner if is_one_each and inner.tensor.dtype.is_integer else None
+    return None
+
+
 def inline_stages(builder: ScheduleBuilder) -> None:
     """Inline each elementwise stage, unless that would repeat real work."""
     nest = builder.nest
@@ -82,6 +103,8 @@ def inline_stages(builder: ScheduleBuilder) -> None:
 
 
 def _is_worth_storing(nest: Nest, stage: Stage) -> bool:
+    if is_decoder(nest, stage):
+        return True
     uses = [
         (reader, load) for reader in nest.consumers(stage) for load in reader.loads(stage.tensor)
     ]
@@ -109,7 +132,8 @@ def form_units(builder: ScheduleBuilder) -> list[Unit]:
     """The kernel's units, producers first."""
     nest = builder.nest
     units: dict[Stage, Unit] = {}
-    for stage in reversed(list(nest.stages)):
+    inner = [block_sums(nest, stage) for stage in nest.stages]
+    for stage in reversed([x for x in nest.stages if x not in inner and not is_decoder(nest, x)]):
         if stage.reduction is None:
             units[stage] = Unit(stage)
             continue

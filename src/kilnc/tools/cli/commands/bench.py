@@ -29,6 +29,8 @@ def bench(
     value: options.ValueOption = None,
     at: options.AtOption = None,
     padding: options.PaddingOption = None,
+    state: options.StateOption = None,
+    last_position: options.LastPositionOption = None,
     inputs: options.InputsOption = None,
     onnx: Annotated[
         Path | None, typer.Option(help="The ONNX source of a .kiln MODEL, for --vs.")
@@ -47,7 +49,7 @@ def bench(
 ) -> None:
     """Time a model, and compare its results and speed with other runtimes."""
     flags = target, precision, threads, backends, records, inputs, value, at, padding
-    loader = ModelLoader(model, shape, *flags)
+    loader = ModelLoader(model, shape, *flags, state, last_position)
     peers = list(dict.fromkeys(split_list(vs)))
     for peer in peers:
         check_peer(peer)

@@ -23,6 +23,8 @@ def compile(
     value: options.ValueOption = None,
     at: options.AtOption = None,
     padding: options.PaddingOption = None,
+    state: options.StateOption = None,
+    last_position: options.LastPositionOption = None,
     target: options.TargetOption = "host",
     precision: options.PrecisionOption = "f32",
     threads: options.ThreadsOption = None,
@@ -33,7 +35,7 @@ def compile(
 ) -> None:
     """Compile an ONNX model to a .kiln file."""
     flags = target, precision, threads, backends, records, inputs, value, at, padding
-    loader = ModelLoader(model, shape, *flags)
+    loader = ModelLoader(model, shape, *flags, state, last_position)
     if loader.is_compiled:
         raise KilnError(f"{model} is a .kiln file, by its name or contents. Give an ONNX model.")
     check_destination(output, model, inputs)

@@ -22,6 +22,8 @@ def export(
     value: options.ValueOption = None,
     at: options.AtOption = None,
     padding: options.PaddingOption = None,
+    state: options.StateOption = None,
+    last_position: options.LastPositionOption = None,
     target: options.TargetOption = "host",
     precision: options.PrecisionOption = "f32",
     threads: options.ThreadsOption = None,
@@ -35,7 +37,9 @@ def export(
         raise KilnError(f"Cannot write in {output}: it is not a folder.")
     backends = None if is_compiled(model) else "native"
     flags = target, precision, threads, backends, records
-    loader = ModelLoader(model, shape, *flags, None, value, at, padding, will_run=False)
+    loader = ModelLoader(
+        model, shape, *flags, None, value, at, padding, state, last_position, will_run=False
+    )
     paths = c_export.export(loader.model, output, name)
     sizes = {str(path): path.stat().st_size for path in paths}
     print_result(json, {"files": sizes}, f"Wrote {', '.join(sizes)}.")

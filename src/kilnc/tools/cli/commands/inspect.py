@@ -50,6 +50,8 @@ def inspect(
     value: options.ValueOption = None,
     at: options.AtOption = None,
     padding: options.PaddingOption = None,
+    state: options.StateOption = None,
+    last_position: options.LastPositionOption = None,
     inputs: options.InputsOption = None,
     target: options.TargetOption = "host",
     precision: options.PrecisionOption = "f32",
@@ -63,7 +65,7 @@ def inspect(
     if level is not None and level not in LEVELS:
         raise KilnError(f"Unknown level {ir!r}. Choose from: {', '.join(LEVELS)}.")
     flags = target, precision, threads, backends, records, inputs, value, at, padding
-    loader = ModelLoader(model, shape, *flags)
+    loader = ModelLoader(model, shape, *flags, state, last_position)
     if original and not html:
         raise KilnError("--original needs --html.")
     if html and level:

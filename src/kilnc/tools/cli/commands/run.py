@@ -23,6 +23,8 @@ def run(
     value: options.ValueOption = None,
     at: options.AtOption = None,
     padding: options.PaddingOption = None,
+    state: options.StateOption = None,
+    last_position: options.LastPositionOption = None,
     target: options.TargetOption = "host",
     precision: options.PrecisionOption = "f32",
     threads: options.ThreadsOption = None,
@@ -34,7 +36,7 @@ def run(
     refuse_to_overwrite(output, model, inputs)
     feeds = read_arrays(inputs)
     flags = target, precision, threads, backends, records, inputs, value, at, padding
-    loader = ModelLoader(model, shape, *flags)
+    loader = ModelLoader(model, shape, *flags, state, last_position)
     results = loader.model.run(feeds)
     write_arrays(output, results)
     arrays = {name: {"dtype": x.dtype.name, "shape": x.shape} for name, x in results.items()}

@@ -6,7 +6,9 @@ They are spelled as an exporter would spell them, so that the same rewrites and 
 
 from kilnc.compiler.onnx.operators.contrib import (  # noqa: F401
     attention,
+    blockwise,
     contractions,
+    decoding,
     elementwise,
     normalization,
     quantized,

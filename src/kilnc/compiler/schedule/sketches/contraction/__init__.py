@@ -7,4 +7,5 @@
         for row:  vector for column:  result = epilogue(sums)
 
 Read `gemm.py`, which names the operands and the axes, then `loop_nest.py`, which takes the steps.
+`decoding.py` has what differs for weights that stay narrow.
 """

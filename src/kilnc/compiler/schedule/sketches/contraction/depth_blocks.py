@@ -10,21 +10,20 @@ from __future__ import annotations
 import math
 
 from kilnc.compiler import costs
-from kilnc.compiler.schedule import steps
 from kilnc.compiler.schedule.nest import Loop, Stage
 from kilnc.compiler.schedule.sketches.accesses import merge_reduce_loops
 from kilnc.compiler.schedule.sketches.builder import loop_of
 from kilnc.compiler.schedule.sketches.contraction.blocking import blockings, depth_blocked_cycles
 from kilnc.compiler.schedule.sketches.contraction.gemm import Gemm
 from kilnc.compiler.schedule.sketches.contraction.microkernel import GemmShape, RegisterTile
-from kilnc.compiler.schedule.sketches.contraction.packing import nest_packing
+from kilnc.compiler.schedule.sketches.contraction.packing import supply_panels
 from kilnc.compiler.schedule.sketches.contraction.register_tile import nest_register_tile
 
 
 def is_deep(gemm: Gemm, shape: GemmShape, tile: RegisterTile) -> bool:
     """AMX's tiles can only start from zero, and a single row tile reads each panel once anyway."""
     target = gemm.builder.target
-    is_possible = gemm.unit.is_root and shape.broadcast and not gemm.matrix
+    is_possible = gemm.unit.is_root and shape.broadcast and not (gemm.matrix or gemm.blocks)
     if not is_possible or shape.rows <= 2 * tile.rows or shape.depth < 2 * min(costs.DEPTH_BLOCKS):
         return False
     filled = shape.depth * tile.vectors * target.vector_bytes / target.level2_bytes
@@ -61,11 +60,7 @@ def nest_depth_blocks(
     rest = [loop for loop in sums.kept_loops if loop not in (panel, lanes, row_tile, row)]
     outer = [*blocks, *rest, panel, row_tile]
     innermost = nest_register_tile(gemm, outer, summed, [row, lanes], tile)
-    weights = gemm.panel_operand.source.name
-    if packer is not None:
-        nest_packing(gemm, packer, unit.pack_at or panel)
-    elif innermost and weights in builder.packed and builder.decide(f"{weights}.prefetch", True):
-        builder.do(steps.Prefetch(sums.name, innermost.name, weights, sums.name, panel.name))
+    supply_panels(gemm, packer, panel, innermost, is_reused=True)
 
 
 def _split_terms(gemm: Gemm, summed: list[Loop]) -> tuple[list[Loop], int]:

@@ -11,14 +11,15 @@ import math
 from dataclasses import dataclass, field
 
 from kilnc import te
-from kilnc.base.dims import Variable
+from kilnc.base.dims import Atom, Dim, Variable
 from kilnc.base.target import WORD, DotInstruction
 from kilnc.compiler import costs
-from kilnc.compiler.schedule.nest import Loop, Stage
+from kilnc.compiler.schedule.nest import Loop, Nest, Stage
 from kilnc.compiler.schedule.sketches.accesses import distance, in_storage_order
 from kilnc.compiler.schedule.sketches.builder import ScheduleBuilder
 from kilnc.compiler.schedule.sketches.contraction.microkernel import GemmShape
-from kilnc.compiler.schedule.sketches.units import Unit
+from kilnc.compiler.schedule.sketches.units import Unit, block_sums, is_decoder
+from kilnc.ir.layout import Tag
 
 
 @dataclass
@@ -43,8 +44,30 @@ class Gemm:
 
     @property
     def _operands(self) -> tuple[te.Load, te.Load]:
-        assert self.sums.factors is not None
-        return self.sums.factors
+        pair = _factors(self.builder.nest, self.sums)
+        assert pair is not None
+        return pair
+
+    @property
+    def blocks(self) -> Stage | None:
+        """The integer sums of each block of terms, if `sums` only scales and adds those."""
+        return block_sums(self.builder.nest, self.sums)
+
+    @property
+    def decoder(self) -> Stage | None:
+        """The stage that makes the panel operand from narrow weights."""
+        stage = self.builder.nest.producer(self.panel_operand.source)
+        return stage if stage and is_decoder(self.builder.nest, stage) else None
+
+    @property
+    def stored_panels(self) -> Tag | None:
+        """The panel operand's format, if the caller keeps it in panels already, as a KV cache's."""
+        load = self.panel_operand
+        layout = self.builder.nest.definition.layouts.get(load.source.name)
+        match layout.tag.blocks if layout and layout.has_slack else None:
+            case ((axis, _),) if layout and load.indices[axis] is self.column_axis.dim:
+                return layout.tag
+        return None
 
     @property
     def column_axis(self) -> Variable:
@@ -64,7 +87,7 @@ class Gemm:
     def has_packable_constant(self) -> bool:
         """Whether the panel operand can be laid out at compile time: its column is a whole axis."""
         load, stages = self.panel_operand, self.builder.nest.stages
-        if load.source.name not in self.builder.definition.constants:
+        if load.source.name not in self.builder.definition.constants and not self.decoder:
             return False
         readers = [other for stage in stages for other in stage.loads(load.source)]
         return len(readers) == 1 and load.indices.count(self.column_axis.dim) == 1
@@ -74,7 +97,8 @@ class Gemm:
 
     def shape(self, rows: list[Loop]) -> GemmShape:
         others = self.batch + [loop for loop in self.rows if loop not in rows]
-        terms = self.builder.volume(self.sums.reduce_axes)
+        inner = self.blocks.reduce_axes if self.blocks else []
+        terms = self.builder.volume(self.sums.reduce_axes + inner)
         terms = min(terms, self.unit.depth_block.step) if self.unit.depth_block else terms
         return GemmShape(
             self.extent(others),
@@ -91,7 +115,10 @@ class Gemm:
         offsets = builder.nest.offsets([load])
         loops = sorted(self.terms, key=lambda loop: -distance(builder, offsets, loop.axis))
         builder.reorder(self.sums, loops)
-        self.dot = self._choose_dot() if loops else None
+        if blocks := self.blocks:
+            self.dot = builder.target.dot(load.dtype, self.panel_operand.dtype, blocks.tensor.dtype)
+        else:
+            self.dot = self._choose_dot() if loops else None
 
     def _choose_dot(self) -> DotInstruction | None:
         builder, left, right = self.builder, self.row_operand, self.panel_operand
@@ -114,8 +141,18 @@ class Gemm:
         return builder.target.dot(*types)
 
 
+def _factors(nest: Nest, sums: Stage) -> tuple[te.Load, te.Load] | None:
+    """In the axes of `sums`, even where the sums of its blocks are another stage."""
+    if (inner := block_sums(nest, sums)) is None or inner.factors is None:
+        return sums.factors
+    (load,) = sums.loads(inner.tensor)
+    renaming: dict[Atom, Dim] = dict(zip(inner.axes, load.indices, strict=True))
+    left, right = (te.substitute(factor, renaming).loads[-1] for factor in inner.factors)
+    return left, right
+
+
 def match_gemm(builder: ScheduleBuilder, unit: Unit) -> Gemm | None:
-    pair = unit.sums.factors if unit.sums else None
+    pair = _factors(builder.nest, unit.sums) if unit.sums else None
     loops = in_storage_order(builder, unit.result, unit.own_loops())
     if unit.sums is None or pair is None or not loops:
         return None
@@ -132,7 +169,7 @@ def match_gemm(builder: ScheduleBuilder, unit: Unit) -> Gemm | None:
     batch = [loop for loop in others if loop not in rows]
     gemm = Gemm(builder, unit, unit.sums, side, column, rows, batch)
     contiguous = builder.nest.stride(pair[side], gemm.column_axis) == 1
-    if gemm.has_packable_constant:
+    if gemm.has_packable_constant or gemm.stored_panels:
         return gemm
     if builder.pinned(column.axis.extent) == 1:
         return None

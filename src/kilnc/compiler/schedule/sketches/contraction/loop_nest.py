@@ -29,9 +29,9 @@ from kilnc.compiler.schedule.sketches.contraction.microkernel import (
     tile_cycles,
 )
 from kilnc.compiler.schedule.sketches.contraction.packing import (
-    nest_packing,
     pack_panels,
     pack_rows,
+    supply_panels,
 )
 from kilnc.compiler.schedule.sketches.contraction.register_tile import nest_register_tile
 from kilnc.compiler.schedule.sketches.units import Unit
@@ -45,6 +45,8 @@ def sketch_contraction(builder: ScheduleBuilder, unit: Unit) -> bool:
         builder.expect_batches(axis.extent for axis in (gemm.column.axis, *gemm.sums.reduce_axes))
         builder.expect_many(dims.product(loop.axis.extent for loop in gemm.rows))
         pack_rows(gemm)
+    if tag := gemm.stored_panels:
+        builder.packed[gemm.panel_operand.source.name] = tag
     gemm.order_reduction()
     row = _fuse_rows(gemm)
     shape = gemm.shape([row] if row else [])
@@ -107,18 +109,22 @@ def _register_tile(gemm: Gemm, shape: GemmShape) -> RegisterTile:
     builder, target = gemm.builder, gemm.builder.target
     options = register_tiles(shape, target, for_tuner=True)
     safe = set(register_tiles(shape, target))
-    if packed := builder.packed.get(gemm.panel_operand.source.name):  # By another variant.
+    if packed := builder.packed.get(
+        gemm.panel_operand.source.name
+    ):  # By another variant, or the caller.
         _, width = packed.blocks[0]
         options = [tile for tile in options if tile in safe]
         options = [tile for tile in options if tile.vectors * target.lanes % width == 0] or options
     elif not shape.broadcast:
         safe = {tile for tile in safe if tile.vectors <= 2 and tile.leaves_spare_registers(target)}
-    elif shape.rows > 1 and gemm.rows and not isinstance(gemm.rows[0].axis.extent, int):
+    elif shape.rows > 1 and gemm.rows and dims.symbols([builder.pinned(gemm.rows[0].axis.extent)]):
         shape = replace(shape, rows=costs.DYNAMIC_ROWS)
+    if gemm.decoder and shape.rows == 1:  # Decoding hides the latency, and one stream is fastest.
+        safe = {tile for tile in safe if tile.vectors <= 2} & set(options) or safe
     options = [x for x in options if gemm.unit.column_block % (x.vectors * target.lanes) == 0]
     if builder.is_compact and not gemm.matrix:
         is_dynamic = bool(dims.symbols(loop.axis.extent for loop in gemm.rows))
-        options = [tile for tile in options if tile.rows <= costs.COMPACT_TILE_ROWS[is_dynamic]]
+        options = [x for x in options if x.rows <= costs.COMPACT_TILE_ROWS[is_dynamic]] or options
     if gemm.unit.is_root and shape.broadcast and shape.rows > 1:
         add_gemv_variant(builder, gemm.rows[0].axis.extent)
         if isinstance(columns := dims.as_atom(gemm.column.axis.extent), dims.Symbol):
@@ -198,13 +204,8 @@ def _nest_loops(
     innermost = nest_register_tile(
         gemm, [x for x in sums.kept_loops if x not in own], summed, own, tile
     )
-    if packer is not None:
-        nest_packing(gemm, packer, unit.pack_at or panel)
-    elif innermost and row_tile in serial and panel in tasks and shape.rows > tile.rows:
-        weights = gemm.panel_operand.source.name
-        is_streamed = weights in builder.packed and shape.broadcast
-        if is_streamed and builder.decide(f"{weights}.prefetch", True):
-            builder.do(steps.Prefetch(sums.name, innermost.name, weights, result.name, panel.name))
+    is_reused = row_tile in serial and panel in tasks and shape.rows > tile.rows
+    supply_panels(gemm, packer, panel, innermost, is_reused and shape.broadcast)
 
 
 def _panels_go_first(gemm: Gemm, shape: GemmShape) -> bool:

@@ -12,6 +12,11 @@ from kilnc.compiler import costs
 from kilnc.compiler.schedule import steps
 from kilnc.compiler.schedule.nest import Loop, Stage
 from kilnc.compiler.schedule.sketches.builder import loop_of
+from kilnc.compiler.schedule.sketches.contraction.decoding import (
+    decodes_panels,
+    nest_decoder,
+    store_in_panels,
+)
 from kilnc.compiler.schedule.sketches.contraction.gemm import Gemm
 from kilnc.compiler.schedule.sketches.contraction.microkernel import RegisterTile
 from kilnc.compiler.schedule.sketches.elementwise import sketch_elementwise
@@ -25,6 +30,7 @@ def pack_rows(gemm: Gemm) -> None:
     builder, load, axes = gemm.builder, gemm.row_operand, gemm.sums.reduce_axes
     if (
         len(axes) != 1
+        or gemm.blocks
         or gemm.column_axis in load.atoms
         or load.source.name in builder.definition.constants
     ):
@@ -45,9 +51,15 @@ def pack_panels(gemm: Gemm, tile: RegisterTile) -> Stage | None:
     builder, sums, load = gemm.builder, gemm.sums, gemm.panel_operand
     if gemm.has_packable_constant:
         tag = builder.packed.setdefault(load.source.name, _panel_tag(gemm, tile))
+        if decoder := gemm.decoder:
+            store_in_panels(gemm, decoder, tag.blocks[0][1])
+            if not decodes_panels(gemm, tile):
+                return None
         builder.do(steps.StoreAs(load.source.name, str(tag)))
+        return decoder
+    if gemm.stored_panels:
         return None
-    is_fixed = not dims.symbols(loop.axis.extent for loop in gemm.rows)
+    is_fixed = not dims.symbols(builder.pinned(loop.axis.extent) for loop in gemm.rows)
     # With so few rows, packing costs more than reading the operand in place.
     few_rows = is_fixed and builder.volume(loop.axis for loop in gemm.rows) <= 2 * tile.rows
     depth = dims.limits(dims.product(axis.extent for axis in sums.reduce_axes))[1]
@@ -73,7 +85,9 @@ def _panel_tag(gemm: Gemm, tile: RegisterTile) -> Tag:
         return 0 if column in used else max(inner, default=-1)
 
     blocks = [(indices.index(column.dim), tile.vectors * gemm.builder.target.lanes)]
-    if gemm.dot and summed[-1].dim in indices:
+    if gemm.dot and gemm.blocks:
+        blocks.append((1, gemm.dot.group))
+    elif gemm.dot and summed[-1].dim in indices:
         blocks.append((indices.index(summed[-1].dim), gemm.dot.group))
     return Tag(tuple(sorted(range(len(indices)), key=place)), tuple(blocks))
 
@@ -81,6 +95,9 @@ def _panel_tag(gemm: Gemm, tile: RegisterTile) -> Tag:
 def nest_packing(gemm: Gemm, packer: Stage, site: Loop) -> None:
     """Packs panel by panel, through register shuffles if the source is contiguous the other way."""
     builder, lanes = gemm.builder, gemm.builder.target.lanes
+    if packer is gemm.decoder:
+        nest_decoder(gemm, packer, site)
+        return
     builder.compute_at(packer, site)
     assert packer.tag is not None and isinstance(packer.value, te.Load)
     axes = (packer.axes[position] for position in packer.tag.order)
@@ -103,3 +120,21 @@ def nest_packing(gemm: Gemm, packer: Stage, site: Loop) -> None:
     for loop in unrolled:
         builder.unroll(packer, loop)
     builder.vectorize(packer, within)
+
+
+def supply_panels(
+    gemm: Gemm, packer: Stage | None, panel: Loop, innermost: Loop | None, is_reused: bool
+) -> None:
+    """Packs each panel in the loop `panel`; or prefetches the next one, if rows reuse it."""
+    builder, weights = gemm.builder, gemm.panel_operand.source.name
+    if packer is not None:
+        nest_packing(gemm, packer, gemm.unit.pack_at or panel)
+        return
+    is_streamed = gemm.has_packable_constant and is_reused
+    if decoder := gemm.decoder:
+        # Decoding fills the core's queue of instructions, so the loads alone do not run far ahead.
+        weights, is_streamed = decoder.value.loads[0].source.name, True
+        builder.do(steps.Inline(decoder.name))
+    if innermost and is_streamed and builder.decide(f"{weights}.prefetch", True):
+        stage, host = (builder.nest.owner(loop).name for loop in (innermost, panel))
+        builder.do(steps.Prefetch(stage, innermost.name, weights, host, panel.name))

@@ -6,6 +6,7 @@ from kilnc.base import dims
 from kilnc.compiler import costs
 from kilnc.compiler.schedule import steps
 from kilnc.compiler.schedule.nest import Loop
+from kilnc.compiler.schedule.sketches.contraction.decoding import codes_per_word, nest_blocks
 from kilnc.compiler.schedule.sketches.contraction.gemm import Gemm
 from kilnc.compiler.schedule.sketches.contraction.microkernel import RegisterTile
 
@@ -15,6 +16,8 @@ def nest_register_tile(
 ) -> Loop | None:
     """Orders the loops of `gemm.sums` as given. Returns the innermost that is not unrolled."""
     builder, sums = gemm.builder, gemm.sums
+    if dots := gemm.blocks:
+        return nest_blocks(gemm, dots, outer, tile, size)
     terms: list[Loop] = []
     if gemm.dot:
         summed[-1], within = builder.split(sums, summed[-1], gemm.dot.depth, "dot")
@@ -40,6 +43,10 @@ def _unroll_terms(gemm: Gemm, summed: list[Loop], tile: RegisterTile) -> None:
     builder, sums, loop = gemm.builder, gemm.sums, summed[-1]
     blocks = (x.step for x in sums.loops if x.axis is loop.axis and x.step > loop.step)
     count = dims.ceil_div(min(blocks, default=loop.axis.extent), loop.step)
+    if (codes := codes_per_word(gemm.decoder)) > 1 and gemm.decoder and not gemm.decoder.tag:
+        summed[-1], within = builder.split(sums, loop, codes, "step")
+        builder.unroll(sums, within)
+        return
     if not isinstance(count, int):
         return
     if count <= costs.MAX_UNROLLED_WINDOW:
