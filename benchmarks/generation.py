@@ -115,7 +115,9 @@ def race(name: str, arguments: argparse.Namespace) -> None:
         cached = 2 * (length + TOKENS // 2) * len(caches) * caches[0].shape[1] * MODELS[name].head
         bandwidth, rounds, shares = bandwidth_meter(threads, weights + cached), [], []
         for ids in random.integers(100, 20000, (arguments.rounds, length)).tolist():
-            rounds.append([rates(generate, ids) for generate in reversed(contestants.values())][::-1])
+            rounds.append(
+                [rates(generate, ids) for generate in reversed(contestants.values())][::-1]
+            )
             shares.append((weights + cached) * rounds[-1][0][1] / bandwidth())
         medians, share = np.median(rounds, axis=0), statistics.median(shares)
         prompt, generation = medians[0] / medians[1:].max(axis=0)

@@ -40,6 +40,7 @@ LOOP_OVERHEAD = 2  # Instructions per iteration. Counted.
 REDUCTION_LOOP_OVERHEAD = 6  # The same, with the accumulator's latency. Counted.
 REGISTER_PRESSURE_BODY = 64  # Operations at which each register adds one unit of cost. Fitted.
 REMAINDER_COST = 0.25  # Instructions per vector, for a masked remainder. Fitted.
+SHORT_ROW = 4  # Elements in a row that is better left to scalar loads. Fitted.
 LONG_ROW = 1024  # Elements in a row that streams from memory. Fitted.
 ROWS_STREAMED_TOGETHER = 4  # Long rows that keep memory busy. Fitted.
 MIN_STRIP_BYTES = 512  # Of a row, above which a column reduction goes by strips. Fitted.

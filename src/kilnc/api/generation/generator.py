@@ -9,10 +9,10 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+
 from kilnc.api.generation.folders import ModelFolder
 from kilnc.api.generation.sampling import Sampler, whole_number
 from kilnc.api.generation.text import Prompt, Tokenizer, stop_strings, until_stop
-
 from kilnc.api.model import compile
 from kilnc.base.dtypes import Array
 from kilnc.base.errors import InputError, ModelError, UnsupportedError
@@ -183,4 +183,4 @@ def _open(location: str, options: dict[str, Any]) -> Model:
 def _logits(stream: Stream, tokens: Sequence[int], past: int) -> Array:
     feeds = {x.name: np.asarray(_INPUTS[x.name](tokens, past), x.dtype) for x in stream.inputs}
     logits = stream.run(feeds)[_LOGITS]
-    return logits.reshape(-1, logits.shape[-1])[-1]
+    return logits.ravel()[-logits.shape[-1] :]

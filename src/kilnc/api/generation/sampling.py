@@ -16,15 +16,19 @@ def whole_number(name: str, value: object, least: int) -> int:
     return int(value)
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real)
+
+
 class Sampler:
     """At a temperature of 0, it takes the likeliest token. `top_k` applies before `top_p`."""
 
     def __init__(
         self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
     ) -> None:
-        if not (isinstance(temperature, Real) and 0 <= temperature < np.inf):
+        if not (_is_number(temperature) and 0 <= temperature < np.inf):
             raise InputError(f"`temperature` must be a number, 0 or more, not {temperature!r}.")
-        if top_p is not None and not (isinstance(top_p, Real) and 0 < top_p <= 1):
+        if top_p is not None and not (_is_number(top_p) and 0 < top_p <= 1):
             raise InputError(f"`top_p` must be above 0 and at most 1, not {top_p!r}.")
         self._temperature, self._top_p = temperature, top_p
         self._top_k = None if top_k is None else whole_number("top_k", top_k, 1)

@@ -10,7 +10,6 @@ from importlib import import_module
 from typing import Any, NoReturn
 
 from kilnc.api.generation.folders import ModelFolder
-
 from kilnc.base.errors import InputError, ModelError, UnsupportedError, brief
 
 Prompt = str | Sequence[Mapping[str, Any]]
@@ -89,7 +88,7 @@ class Tokenizer:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-        names = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
+        names: dict[str, Any] = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
         for name, token in self._settings.items():
             if name.endswith("_token"):
                 names[name] = token.get("content") if isinstance(token, dict) else token

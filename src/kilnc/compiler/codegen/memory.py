@@ -105,6 +105,11 @@ class MemoryEmitter:
             mask = self._spread_mask(mask, lanes.width, stride)
             stored = builder.shuffle(stored, stored, [lane // stride for lane in range(mask.lanes)])
             self._store_dense(stored, self.address(buffer, base), mask)
+        elif stride is not None and span == 1 and mask is None:
+            address = self.address(buffer, base)
+            for lane in range(lanes.width):
+                pointer = builder.gep(address, stored.element, self.indices(stride * lane))
+                builder.store(builder.extract(stored, lane), pointer)
         else:
             address = self.address(buffer, offset)
             arguments = [stored, address, self._mask(mask, lanes.width)]

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import reduce
-from operator import add
 
 from kilnc.base.target import WORD
 from kilnc.compiler.codegen.builder import Value
@@ -89,4 +87,6 @@ def pmaddubsw_halves(halves: Value, nibbles: Value, signed: Value) -> Value:
 
 
 _ON_BYTES = (vpdpbusd, pmaddubsw, pmaddubsw_nibbles, pmaddubsw_halves)
-DOTS: dict[str, Callable[..., Value]] = {dot.__name__: dot for dot in (vdpbf16ps, pmaddwd, add_halves, *_ON_BYTES)}
+DOTS: dict[str, Callable[..., Value]] = {
+    dot.__name__: dot for dot in (vdpbf16ps, pmaddwd, add_halves, *_ON_BYTES)
+}

@@ -28,6 +28,9 @@ _POOLS = (ops.max_pool, ops.sum_pool, ops.average_pool)
 class BufferLayouts:
     orders: dict[Node, Order] = field(default_factory=dict)
     views: dict[Node, tuple[Operation, Shape]] = field(default_factory=dict)  # Parent, and origin.
+    aliases: dict[Node, Node] = field(
+        default_factory=dict
+    )  # Stored as the result that reshapes them.
     assembled: set[Node] = field(default_factory=set)
     pitches: dict[Node, int] = field(default_factory=dict)  # Of the innermost axis, if padded.
     fixed: dict[Node, Layout] = field(default_factory=dict)  # Of caches.
@@ -41,7 +44,9 @@ class BufferLayouts:
 
     def owner(self, node: Node) -> Node:
         """The node whose buffer `node` lives in."""
-        return self.owner(self.views[node][0]) if node in self.views else node
+        return (
+            self.owner(self.views[node][0]) if node in self.views else self.aliases.get(node, node)
+        )
 
     def layout(self, node: Node) -> Layout:
         if node in self.views:
@@ -84,6 +89,8 @@ class _LayoutAssigner:
             return self.assign_update(old, inputs)
         if old.kind is OperatorKind.OPAQUE:
             return self.assign_opaque(old, inputs)
+        if old.is_a(ops.reshape) and old in self.graph.results:
+            return self.assign_alias(old, inputs[0])
         if _wants_channels_last(old):
             image, wanted = inputs[0], _channels_last(inputs[0].rank)
             if not self.lies_in(image, wanted):
@@ -118,6 +125,13 @@ class _LayoutAssigner:
         self.layouts.views[base] = node, (0,) * node.rank
         return node
 
+    def assign_alias(self, old: Operation, source: Node) -> Operation:
+        """The result's elements are stored in the shape that they had before the reshape."""
+        node = old.with_inputs([stored := self.copy(source, tuple(range(source.rank)), old)])
+        self.layouts.aliases[stored] = node
+        self.layouts.assembled.add(node)
+        return node
+
     def assign_opaque(self, old: Operation, inputs: list[Node]) -> Operation:
         """Operands are dense and row-major. A loop overwrites its state, and so gets a copy."""
         states = old.region.states if isinstance(old, Control) else 0
@@ -149,7 +163,11 @@ def _run_time_copy(node: Node) -> Operation:
 def _padded_pitch(node: Node, graph: Graph, layouts: BufferLayouts) -> int | None:
     """One more cache line for rows that would evict one another, or None."""
     has_rows = len(layouts.significant_order(node)) > 1
-    if not has_rows or not _is_computed(node) or _must_be_dense(node, graph):
+    if (
+        not has_rows
+        or not _is_computed(node)
+        or _must_be_dense(layouts.aliases.get(node, node), graph)
+    ):
         return None
     length = node.shape[layouts.order(node)[-1]]
     if not isinstance(length, int) or not length:
@@ -199,7 +217,11 @@ def _materialize_results(graph: Graph) -> Graph:
         is_turned = _makes_channels_last(node) and _has_many_channels(node)
         if isinstance(node, Operation) and node.is_a(ops.convolve):
             is_turned = is_turned and _wants_channels_last(node)
-        if node in seen or is_turned or not (_is_computed(node) or is_opaque):
+        if (
+            node in seen
+            or is_turned
+            or not (_is_computed(node) or is_opaque or _is_aliased(node, graph))
+        ):
             node = _run_time_copy(node)
         seen.add(node)
         return node
@@ -210,6 +232,16 @@ def _materialize_results(graph: Graph) -> Graph:
         for size, node in graph.defined_sizes.items()
     }
     return replace(graph, defined_sizes=sizes).mapped(own)
+
+
+def _is_aliased(node: Node, graph: Graph) -> bool:
+    """Whether it is a reshape that joins dynamic axes. Its copy would divide for each vector."""
+    if not (isinstance(node, Operation) and node.is_a(ops.reshape) and node.shape):
+        return False
+    last = node.inputs[0].shape[-1:]
+    is_joined = bool(dims.symbols(last)) and last != node.shape[-1:]
+    is_known = graph.defined_sizes.keys().isdisjoint(node.instance.symbols)
+    return is_joined and is_known and node in graph.outputs.values() and not graph.consumers[node]
 
 
 def _channels_last(rank: int) -> Order:

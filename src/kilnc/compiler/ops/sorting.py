@@ -61,7 +61,7 @@ class _Pairs:
         self._keys[self.start.value + position] = key
         self._indices[self.start.value + position] = index
 
-    def append(self, key: Expr, index: Dim) -> None:
+    def append(self, key: Expr, index: Dim | Expr) -> None:
         self.put(self.count.value, key, index)
         self.count.set(self.count.value + 1)
 
@@ -208,30 +208,66 @@ def suppress_overlaps(
     with loops.parallel(images * classes) as task:
         image, label = task // classes, task % classes
         candidates = _Pairs(loops, length, dtypes.uint32)
+        keys, indices = (
+            loops.array("keys", length, dtypes.uint32),
+            loops.array("indices", length, dtypes.int64),
+        )
+        waiting, kept = loops.variable("waiting", 0), loops.variable("kept", 0)
         with loops.count_to("i", length) as i:
             score = scores[image, label, i]
             with loops.when(score > threshold.value if has_threshold else ~_FALSE):
-                candidates.append(_sort_key(score, descending=True), i)
-        candidates.sort()
+                keys[waiting.value] = _sort_key(score, descending=True)
+                indices[waiting.value] = te.index_value(i)
+                waiting.set(waiting.value + 1)
 
         def box(index: Expr) -> list[Expr]:
             at = loops.variable("box", index).value
             return [loops.variable("side", boxes[image, at, side]).value for side in range(4)]
 
-        rank, kept = loops.variable("rank", 0), loops.variable("kept", 0)
+        # The best few usually fill the quota, so the candidates are sorted in growing batches.
+        batch = loops.variable("batch", te.clip(max_count.value, 16, 1 << 30) * 4)
         has_room = kept.value < max_count.value
-        with loops.repeat_while((rank.value < candidates.count.value) & has_room):
-            new = box(index := candidates.index(rank.value))
-            rival, overlaps = loops.variable("rival", 0), loops.variable("overlaps", _FALSE)
-            with loops.repeat_while((rival.value < kept.value) & ~overlaps.value):
-                rival.set(rival.value + 1)
-                old = box(result[image, label, rival.value])
-                overlaps.set(_exceeds_overlap(new, old, max_overlap.value))
-            with loops.when(~overlaps.value):
-                kept.set(kept.value + 1)
-                result[image, label, kept.value] = index
-            rank.set(rank.value + 1)
+        with loops.repeat_while((waiting.value > 0) & has_room):
+            _take_best(loops, keys, indices, waiting, batch.value, candidates)
+            batch.set(te.minimum(batch.value * 8, 1 << 40))
+            candidates.sort()
+            rank = loops.variable("rank", 0)
+            with loops.repeat_while((rank.value < candidates.count.value) & has_room):
+                new = box(index := candidates.index(rank.value))
+                rival, overlaps = loops.variable("rival", 0), loops.variable("overlaps", _FALSE)
+                with loops.repeat_while((rival.value < kept.value) & ~overlaps.value):
+                    rival.set(rival.value + 1)
+                    old = box(result[image, label, rival.value])
+                    overlaps.set(_exceeds_overlap(new, old, max_overlap.value))
+                with loops.when(~overlaps.value):
+                    kept.set(kept.value + 1)
+                    result[image, label, kept.value] = index
+                rank.set(rank.value + 1)
         result[image, label, 0] = kept.value
+
+
+def _take_best(
+    loops: LoopBuilder, keys: Array, indices: Array, count: Array, wanted: Expr, taken: _Pairs
+) -> None:
+    """Moves about the `wanted` least keys to `taken`: those up to the least of a sample."""
+    limit, at = (
+        loops.variable("limit", te.const(dtypes.uint32.highest, dtypes.uint32)),
+        loops.variable("at", wanted),
+    )
+    with loops.repeat_while(at.value < count.value):
+        limit.set(te.minimum(limit.value, keys[at.value]))
+        at.set(at.value + wanted)
+    left = loops.variable("left", 0)
+    at.set(0)
+    taken.count.set(0)
+    with loops.repeat_while(at.value < count.value):
+        key, index = (loops.variable("own", x[at.value]).value for x in (keys, indices))
+        with loops.when(key <= limit.value):
+            taken.append(key, index)
+        keys[left.value], indices[left.value] = key, index
+        left.set(left.value + (key > limit.value).astype(dtypes.int64))
+        at.set(at.value + 1)
+    count.set(left.value)
 
 
 def _exceeds_overlap(first: Sequence[Expr], second: Sequence[Expr], limit: Expr) -> Expr:

@@ -1,8 +1,8 @@
 """Keep short sums of 4-bit weights in 16 bits, which without VNNI saves a third of the work.
 
-    s = 0                                         s = 0
-    for k < 8:  s = pmaddubsw_nibbles(s, ..)  ->  for k < 8:  s = pmaddubsw_halves(s, ..)
-    y = s                                         y = add_halves(s)
+s = 0                                         s = 0
+for k < 8:  s = pmaddubsw_nibbles(s, ..)  ->  for k < 8:  s = pmaddubsw_halves(s, ..)
+y = s                                         y = add_halves(s)
 """
 
 from __future__ import annotations
@@ -19,7 +19,10 @@ _MAX_STEPS = int(dtypes.int16.highest) // (2 * 15 * 128)  # Each adds two produc
 
 def narrow_sums(block: Block) -> Block:
     def rule(statement: Statement) -> Statement | None:
-        if not isinstance(statement, ir.Allocate) or statement.buffer.scope is not ir.Scope.REGISTER:
+        if (
+            not isinstance(statement, ir.Allocate)
+            or statement.buffer.scope is not ir.Scope.REGISTER
+        ):
             return None
         sums, body = statement.buffer, statement.body
         own = [store for store in ir.stores(body) if store.buffer is sums]
@@ -53,7 +56,9 @@ def _in_halves(store: Statement, sums: Buffer) -> Store | None:
     if not isinstance(store, Store):
         return None
     if isinstance(store.value, te.Intrinsic) and _is_step(store):
-        return replace(store, value=te.Intrinsic("pmaddubsw_halves", store.value.operands, sums.dtype))
+        return replace(
+            store, value=te.Intrinsic("pmaddubsw_halves", store.value.operands, sums.dtype)
+        )
     loads = (load for load in store.value.loads if load.source is sums)
     widened: dict[te.Expr, te.Expr] = {x: te.Intrinsic("add_halves", (x,), x.dtype) for x in loads}
     return replace(store, value=te.replace_nodes(store.value, widened))

@@ -75,11 +75,21 @@ def _is_square(node: Operation) -> bool:
 
 
 def _line(node: Operation) -> ops.Line | None:
-    """The axis with the most taps, among those with no stride."""
+    """The axis with the most taps, and then the least waste, among those with no stride."""
     axes = zip(node.inputs[1].shape[2:], node["dilations"], strict=True)
     lines = [ops.Line(axis, dims.typical(taps), step) for axis, (taps, step) in enumerate(axes)]
-    possible = [line for line in lines if line.taps > 1 and node["strides"][line.axis] == 1]
-    return max(possible, key=lambda line: line.taps, default=None)
+
+    def is_possible(line: ops.Line) -> bool:
+        # A dilated tile spans so many pixels that an image of unknown size may not fill one.
+        is_unknown = len(lines) > 1 and not isinstance(node.shape[2 + line.axis], int)
+        is_risky = is_unknown and node["dilations"][line.axis] > 1
+        return line.taps > 1 and node["strides"][line.axis] == 1 and not is_risky
+
+    def merit(line: ops.Line) -> tuple[int, float]:
+        extent = dims.typical(node.shape[2 + line.axis])
+        return line.taps, round(extent / max(dims.typical(line.tiles(extent)), 1), 1)
+
+    return max(filter(is_possible, lines), key=merit, default=None)
 
 
 def pays_in_integers(node: Operation, target: Target) -> bool:

@@ -19,6 +19,8 @@ from kilnc.compiler.onnx.source import element_type
 from kilnc.compiler.onnx.table import operator
 from kilnc.ir.layout.elements import CODES, Integer
 
+_MIN_ROW = 32  # Elements that are worth reducing by themselves.
+
 
 def uniform(values: Node) -> Node | None:
     """The scalar that all of `values` equal, if any. Files often repeat a zero per channel."""
@@ -138,7 +140,8 @@ def _packable_bits(x: Node, scale: Node, zero: Node, axis: int, block: int) -> i
 
 @operator("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(x: Node) -> list[Node]:
-    rows = x if x.rank > 1 else reshaped(x, (1, dims.product(x.shape)))
+    has_rows = x.rank > 1 and dims.limits(x.shape[-1])[1] >= _MIN_ROW
+    rows = x if has_rows else reshaped(x, (1, dims.product(x.shape)))
     by_row = apply(ops.reaches, rows)
     extremes = apply(ops.reduce, by_row, axes=tuple(range(rows.rank - 1)), reducer=te.largest)
     both = apply(ops.relu, reshaped(extremes, (2,)))

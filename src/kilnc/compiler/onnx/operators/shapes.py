@@ -191,7 +191,12 @@ def expand(x: Node, shape: Node, *, context: Context) -> Node:
 
 @operator("Tile", since=6)
 def tile(x: Node, repeats: Node, *, context: Context) -> Node:
-    return apply(ops.tile, x, repeats=context.shape(repeats))
+    counts = context.shape(repeats)
+    if len(counts) != x.rank or not dims.symbols(x.shape[-1:]) or counts[-1] == 1:
+        return apply(ops.tile, x, repeats=counts)
+    # As an axis of their own, the copies of a dynamic row are found without dividing.
+    rows = apply(ops.tile, reshaped(x, (*x.shape[:-1], 1, x.shape[-1])), repeats=(*counts, 1))
+    return reshaped(rows, (*rows.shape[:-2], dims.product(rows.shape[-2:])))
 
 
 @operator("Concat", since=4)

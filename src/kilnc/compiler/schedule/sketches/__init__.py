@@ -13,6 +13,7 @@ from kilnc.compiler.schedule.sketches.gpu import sketch_for_gpu
 from kilnc.compiler.schedule.sketches.key_blocks import run_softmax_online
 from kilnc.compiler.schedule.sketches.scatter import sketch_scatter
 from kilnc.compiler.schedule.sketches.shared_tile import share_outer_tile
+from kilnc.compiler.schedule.sketches.short_rows import ask_for_short_rows
 from kilnc.compiler.schedule.sketches.split_reductions import split_long_reductions
 from kilnc.compiler.schedule.sketches.transforms import sketch_transform
 from kilnc.compiler.schedule.sketches.transposes import sketch_transpose
@@ -33,13 +34,17 @@ def _sketch_for_cpu(builder: ScheduleBuilder) -> None:
     if sketch_scatter(builder):
         return
     is_split = split_long_reductions(builder)
+    ask_for_short_rows(builder)
+    has_short_rows = builder.case is not None and builder.case.short is not None
     units = form_units(builder)
-    if not is_split:
+    if not (is_split or has_short_rows):
         if sketch_transform(builder, units):
             return
         share_outer_tile(builder, units)
     for unit in units:
-        if not (sketch_contraction(builder, unit) or sketch_transpose(builder, unit)):
+        if has_short_rows or not (
+            sketch_contraction(builder, unit) or sketch_transpose(builder, unit)
+        ):
             sketch_elementwise(builder, unit)
     if units and units[-1].depth_block:
         run_softmax_online(builder, units[-1])

@@ -34,6 +34,7 @@ class SpecialCase:
 
     when: Condition
     sizes: Mapping[str, int]
+    short: dims.Symbol | None = None  # The dimension that is too short for a vector, if any.
 
 
 @dataclass

@@ -7,7 +7,7 @@ import math
 from kilnc import te
 from kilnc.base import dims
 from kilnc.base.dims import Dim, Variable
-from kilnc.base.target import CACHE_LINE
+from kilnc.base.target import CACHE_LINE, WORD
 from kilnc.compiler import costs
 from kilnc.compiler.schedule import steps
 from kilnc.compiler.schedule.nest import Loop, Stage
@@ -22,6 +22,7 @@ from kilnc.compiler.schedule.sketches.column_reductions import (
     is_column_reduction,
     sketch_column_reduction,
 )
+from kilnc.compiler.schedule.sketches.short_rows import is_short
 from kilnc.compiler.schedule.sketches.units import Unit
 from kilnc.ir.loops.ir import MAX_INTERLEAVED
 
@@ -36,17 +37,20 @@ def sketch_elementwise(builder: ScheduleBuilder, unit: Unit) -> None:
     builder.reorder(stage, loops)
     if unit.is_root and builder.nest.is_output(stage):
         loops = merge_contiguous(builder, unit, loops)
+    short = [loops.pop()] if len(loops) > 1 and is_short(builder, loops[-1].axis.extent) else []
     offsets = unit.offsets(builder.nest)
     extents = {loop: unit.extent(builder, loop.axis) for loop in loops}
     work = 1 + te.cost(stage.value)
     work += te.cost(sums.value) * builder.volume(sums.reduce_axes) if sums else 0
 
+    work *= builder.volume(loop.axis for loop in short)
     summed = order_reduce_loops(builder, sums) if sums else []
-    across = bool(sums and summed) and _lanes_reduce(builder, unit, summed[-1], offsets)
+    kept = loops[-1].axis if loops else None
+    across = bool(sums and summed) and _lanes_reduce(builder, unit, kept, summed[-1], offsets)
     if (
         summed
         and loops
-        and not across
+        and not (across or short)
         and is_column_reduction(builder, unit, loops[-1], summed[-1])
     ):
         sketch_column_reduction(builder, unit, loops, summed)
@@ -63,6 +67,8 @@ def sketch_elementwise(builder: ScheduleBuilder, unit: Unit) -> None:
         loops[-1], lanes = builder.split(stage, loops[-1], width, "tile")
         extents[loops[-1]], work = math.ceil(extent / width), work * min(width, extent)
     tasks, serial = _tasks(builder, stage, loops, extents, work) if unit.is_root else ([], loops)
+    serial += short
+    builder.reorder(stage, [*tasks, *serial, *filter(None, (lanes, rows))])
     builder.parallelize(stage, tasks)
     if lanes:
         builder.vectorize(stage, lanes)
@@ -103,12 +109,15 @@ def _element_cost(
     return loads / min(extent, lanes)
 
 
-def _lanes_reduce(builder: ScheduleBuilder, unit: Unit, summed: Loop, offsets: list[Dim]) -> bool:
+def _lanes_reduce(
+    builder: ScheduleBuilder, unit: Unit, kept: Variable | None, summed: Loop, offsets: list[Dim]
+) -> bool:
     """Whether the lanes should run along the reduction rather than along a kept axis."""
     assert unit.sums is not None and unit.sums.reduction is not None
-    if unit.sums.reduction.strict:
+    if unit.sums.reduction.strict or (kept and is_short(builder, summed.axis.extent)):
         return False
-    kept = unit.own_loops()[-1].axis if unit.own_loops() else None
+    if kept and is_short(builder, kept.extent):
+        return True
     terms = builder.volume(unit.sums.reduce_axes)
 
     def cost(across: bool) -> float:
@@ -150,7 +159,7 @@ def _tasks(
         return [], loops
     sizes = [costs.TASK_WORK * 4**power // 4 for power in range(4)]
     most = builder.choose(f"{stage.name}.task", sizes, lambda size: size != costs.TASK_WORK)
-    depth = len(loops)
+    depth, most = len(loops), most * max(WORD // builder.target.lane_bytes, 1) ** 2
     while depth > 1 and work * extents[loops[depth - 1]] <= most:
         if not isinstance(loops[depth - 1].axis.extent, int):
             break  # It may be far longer than is typical.
@@ -184,3 +193,6 @@ def _nest_reduction(
     elif tile:
         builder.reorder(sums, [*kept, *summed, *tile])
         builder.vectorize(sums, *tile)
+        is_window = len(summed) > 1 and summed[-1].axis.extent in range(2, costs.SHORT_ROW)
+        if is_window and builder.may_expand(f"{sums.name}.unroll_window", True):
+            builder.unroll(sums, summed[-1])

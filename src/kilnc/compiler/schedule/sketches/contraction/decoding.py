@@ -71,7 +71,9 @@ def nest_decoder(gemm: Gemm, decoder: Stage, site: Loop) -> None:
     builder.vectorize(decoder, lanes)
 
 
-def nest_blocks(gemm: Gemm, dots: Stage, outer: list[Loop], tile: list[Loop], size: RegisterTile) -> Loop:
+def nest_blocks(
+    gemm: Gemm, dots: Stage, outer: list[Loop], tile: list[Loop], size: RegisterTile
+) -> Loop:
     """Orders the loops of both levels. Returns the innermost that is not unrolled."""
     builder, sums = gemm.builder, gemm.sums
     builder.reorder(sums, [*outer, *sums.reduce_loops, *tile])

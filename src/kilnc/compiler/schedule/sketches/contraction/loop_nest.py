@@ -40,6 +40,8 @@ from kilnc.compiler.schedule.sketches.units import Unit
 def sketch_contraction(builder: ScheduleBuilder, unit: Unit) -> bool:
     gemm = match_gemm(builder, unit)
     if gemm is None:
+        if unit.is_root and unit.sums and unit.sums.factors:
+            builder.expect_batches(axis.extent for axis in unit.sums.reduce_axes)
         return False
     if unit.is_root:
         builder.expect_batches(axis.extent for axis in (gemm.column.axis, *gemm.sums.reduce_axes))
@@ -205,7 +207,8 @@ def _nest_loops(
         gemm, [x for x in sums.kept_loops if x not in own], summed, own, tile
     )
     is_reused = row_tile in serial and panel in tasks and shape.rows > tile.rows
-    supply_panels(gemm, packer, panel, innermost, is_reused and shape.broadcast)
+    site = tasks[-1] if packer and tasks and serial[:1] == [row_tile] != serial else panel
+    supply_panels(gemm, packer, site, innermost, is_reused and shape.broadcast)
 
 
 def _panels_go_first(gemm: Gemm, shape: GemmShape) -> bool:
@@ -249,5 +252,6 @@ def _blocking(gemm: Gemm, shape: GemmShape, tile: RegisterTile, packs: bool) -> 
         repacking = 1 + costs.PANEL_PACKING_ROWS * packs / min(blocking.rows, shape.rows)
         return blocking_cycles(shape, blocking, tile, target, row_bytes) * repacking
 
-    options = [option for option in options if not (packs and option.rows_outside)]
+    fits = target.level1_bytes / (shape.depth * target.lane_bytes)  # Columns, once packed.
+    options = [x for x in options if not (packs and x.rows_outside and x.columns > fits)]
     return builder.choose(f"{gemm.sums.name}.blocking", options, cost)

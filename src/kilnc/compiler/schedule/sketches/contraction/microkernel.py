@@ -55,8 +55,7 @@ def register_tiles(shape: GemmShape, target: Target, for_tuner: bool = False) ->
         RegisterTile(rows, vectors)
         for rows in range(1, min(shape.rows, tallest) + 1)
         for vectors in range(1, widest + 1)
-        if rows * vectors + (vectors if rows > 1 else 1) + spare
-        <= target.registers
+        if rows * vectors + (vectors if rows > 1 else 1) + spare <= target.registers
     ]
 
 

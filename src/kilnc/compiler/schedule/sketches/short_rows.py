@@ -1,0 +1,38 @@
+"""A variant for when a dynamic last axis turns out to be short, as with a list of points.
+
+Lanes along such an axis would be mostly idle, and each row would be a task. So the variant's lanes
+run down the rows.
+"""
+
+from __future__ import annotations
+
+from kilnc.base import dims
+from kilnc.compiler import costs
+from kilnc.compiler.schedule.sketches.builder import ScheduleBuilder, SpecialCase
+
+
+def ask_for_short_rows(builder: ScheduleBuilder) -> None:
+    """Not where `at` or the axis's role says that it is long, nor for a contraction."""
+    definition = builder.definition
+    if any(stage.factors for stage in builder.nest.stages):
+        return
+    reduces = any(stage.reduction for stage in builder.nest.stages)
+    for tensor in definition.arguments[::-1][: None if reduces else 1]:
+        order = definition.layouts[tensor.name].tag.order
+        *rows, last = [tensor.shape[axis] for axis in order if tensor.shape[axis] != 1] or [1]
+        match dims.symbols([last]):
+            case [short] if rows and short.typical <= costs.MANY_ROWS:
+                sizes = {x.name: 4 * costs.MANY_ROWS for x in dims.symbols(rows)}
+                when = dims.at_least(costs.SHORT_ROW, short.dim)
+                when &= dims.at_least(dims.product(rows), costs.MANY_ROWS)
+                if not when.never:
+                    case = SpecialCase(when, sizes | {short.name: costs.SHORT_ROW}, short)
+                    builder.special_cases.append(case)
+                return
+
+
+def is_short(builder: ScheduleBuilder, extent: dims.Dim) -> bool:
+    """In that variant, whether an axis is too short for lanes."""
+    if builder.case is None or builder.case.short is None:
+        return False
+    return extent in range(costs.SHORT_ROW) or dims.symbols([extent]) == [builder.case.short]
