@@ -6,6 +6,7 @@ import os
 import warnings
 from dataclasses import replace
 from numbers import Real
+from pathlib import Path
 from typing import Literal
 
 import onnx
@@ -20,11 +21,13 @@ from kilnc.compression.config.methods import DISTILLER, PRUNER, QUANTIZER
 from kilnc.compression.data.batching import stacked, unpadded
 from kilnc.compression.data.reader import Data, read_samples
 from kilnc.compression.data.samples import Samples
+from kilnc.compression.data.text import Processor, text_feeds
 from kilnc.compression.distill.distiller import Distiller
 from kilnc.compression.distill.losses import Losses
 from kilnc.compression.evaluate.accuracy import Metric, Scorer
 from kilnc.compression.graph.network import Network
 from kilnc.compression.graph.opsets import MIN_OPSET, upgrade_opset
+from kilnc.compression.narrow.methods import WeightRules, names_a_method
 from kilnc.compression.pipeline import Pipeline
 from kilnc.compression.prune.pruner import Pruner
 from kilnc.compression.quantize.qconfig import QConfigMapping
@@ -34,7 +37,7 @@ from kilnc.compression.search.greedy import Budget, Trial
 from kilnc.compression.search.mixed_precision import choose_float_nodes
 from kilnc.compression.search.trials import best_trial, float_nodes
 from kilnc.compression.storage.checkpoints import Checkpoints
-from kilnc.compression.storage.plans import Plan, QuantizerPlan, check_against, read_plan
+from kilnc.compression.storage.plans import FORMAT, Plan, QuantizerPlan, check_against, read_plan
 from kilnc.runtime.system.thread_pool import thread_count
 
 
@@ -47,6 +50,8 @@ def compress(
     distill: bool = False,
     max_drop: float | None = None,
     *,
+    weights: str | None = None,
+    processor: Processor | None = None,
     max_latency: float | None = None,
     max_size: float | None = None,
     metric: Metric | None = None,
@@ -62,12 +67,17 @@ def compress(
         model: As for `compile`. It is never changed.
         data: An `.npz` file or a dictionary with an array for each input, samples along the first
             axis; or feeds to iterate over. An array named `labels` holds the true classes.
+            Or a `.txt` file.
         config: Strategies, as a YAML or JSON file or as Python data. A section for the pruner or
             for the distiller turns that tool on.
         prune: The share of channels and heads to keep, or `"auto"` to find it from a budget.
         quantize: False leaves the model in float.
         distill: Whether to train the pruned model, or else the quantized one, on `data`.
         max_drop: The most points of accuracy to lose. Sensitive layers are kept in float.
+        weights: `"int4"`, `"int8"` or `"float16"` narrows only the weights, in place of all that.
+            It needs no data, and 4 bits lose less with some.
+        processor: Turns text into feeds: a Hugging Face repository or folder with a tokenizer, or
+            a function of one line. By default the tokenizer beside the model.
         max_latency: The most seconds for a call on the first batch. It implies `prune="auto"`.
         max_size: The most bytes, likewise.
         metric: Given the outputs by name and the labels, a score where 1.0 is a hundred points.
@@ -90,18 +100,22 @@ def compress(
         raise ConfigurationError("`auto` needs a budget: `max_drop`, `max_latency` or `max_size`.")
     if metric is not None and not callable(metric):
         raise ConfigurationError(f"`metric` must be a function of two arguments, not {metric!r}.")
-    if plan is not None and (configuration.has(QUANTIZER) or density is not None):
+    narrows = weights is not None or names_a_method(configuration.strategies(QUANTIZER))
+    if narrows and (density or distill or not quantize):
+        raise ConfigurationError(
+            "Weights are narrowed in a call of their own. Prune or distil in an earlier one."
+        )
+    if plan is not None and (configuration.has(QUANTIZER) or density is not None or narrows):
         raise ConfigurationError("A plan replaces strategies, `prune` and a search. Give only one.")
     if not (quantize or plan or density):
         raise ConfigurationError("There is nothing to do. Turn on quantization, or set `prune`.")
     if data is None and (distill or searches):
         raise InputError(f"{'Distillation' if distill else 'A search'} needs data. Give some.")
-    if data is None and quantize and plan is None:
+    if data is None and quantize and plan is None and not narrows:
         raise InputError("Calibration needs data. Give some, or a plan to apply.")
 
     source = read_source(model)
-    samples = None if data is None else read_samples(data, source.proto)
-    scored = None if score_data is None else read_samples(score_data, source.proto)
+    samples, scored = (_read(given, processor, source, threads) for given in (data, score_data))
     if samples and scored:
         samples = replace(samples, shapes=dict(samples.shapes.items() & scored.shapes.items()))
     elif not scored and (budget != Budget() or metric is not None):
@@ -110,6 +124,10 @@ def compress(
     saved = None if plan is None else read_plan(plan, network)
     store = Checkpoints.at(checkpoints)
     pipeline = Pipeline(source, network, configuration, samples, scored, progress, store)
+    if narrows or (saved and saved.weights):
+        result = _narrow(pipeline, weights, saved, metric)
+        enforce_budget(budget, pipeline.report, None, result)
+        return result
     qconfigs = QConfigMapping(network, configuration.strategies(QUANTIZER))
     quantizes = quantize and (saved is None or saved.quantizer is not None)
     if quantizes and not saved and not any(x.encoding for x in qconfigs.by_use.values()):
@@ -142,15 +160,46 @@ def explain(
     prune: float | Literal["auto"] | None = None,
     quantize: bool = True,
     distill: bool = False,
+    *,
+    weights: str | None = None,
 ) -> list[dict[str, str]]:
     """The rule that governs each tensor at each stage. No data is needed."""
     network, configuration = _open_network(read_source(model), None, None), Configuration(config)
     strategies, rows = configuration.strategies, []
+    if weights is not None or names_a_method(strategies(QUANTIZER)):
+        return WeightRules(network, strategies(QUANTIZER), weights).explanation()
     if density := _default_density(prune, configuration, searches=False):
         rows += Pruner(network, strategies(PRUNER), density, None, expects_data=True).explanation()
     if distill or configuration.has(DISTILLER):
         rows += Losses(network, strategies(DISTILLER)).explanation()
     return rows + (QConfigMapping(network, strategies(QUANTIZER)).explanation() if quantize else [])
+
+
+def _read(
+    data: Data | None, processor: Processor | None, source: SourceModel, threads: int | None
+) -> Samples | None:
+    if isinstance(data, str | os.PathLike) and Path(data).suffix.lower() == ".txt":
+        data = text_feeds(Path(data), processor, Network(source, thread_count(threads)))
+    elif processor is not None and data is not None:
+        raise InputError("A processor is for a .txt file, and this data is arrays already.")
+    return None if data is None else read_samples(data, source.proto)
+
+
+def _narrow(
+    pipeline: Pipeline, weights: str | None, saved: Plan | None, metric: Metric | None
+) -> Compressed:
+    network, has_data = pipeline.network, pipeline.samples is not None
+    rules = WeightRules(network, pipeline.configuration.strategies(QUANTIZER), weights)
+    formats = saved.weights if saved and saved.weights else rules.plan(has_data)
+    if not has_data and any(format.rounding == "gptq" for format in formats.values()):
+        message = "Without data, the weights' rounding errors are not compensated."
+        warnings.warn(message, KilnWarning, stacklevel=3)
+    if pipeline.scored:
+        pipeline.scorer = Scorer(
+            pipeline.original, pipeline.scored, metric, None, pipeline.progress
+        )
+    plan = Plan(format=FORMAT, fingerprint=network.fingerprint, weights=formats)
+    return build_result(pipeline, pipeline.narrow(formats), plan, rules.explanation())
 
 
 def _is_auto(prune: object) -> bool:

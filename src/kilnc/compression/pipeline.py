@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -20,13 +21,14 @@ from kilnc.compression.distill.distiller import Distiller
 from kilnc.compression.evaluate.accuracy import Scorer
 from kilnc.compression.graph.execution import compile_model
 from kilnc.compression.graph.network import Network
+from kilnc.compression.narrow.writer import narrow_model
 from kilnc.compression.prune.pruner import Pruner
 from kilnc.compression.quantize.calibration import calibrate
 from kilnc.compression.quantize.qconfig import QConfigMapping
 from kilnc.compression.quantize.qdq import quantize_model
 from kilnc.compression.storage.checkpoints import Checkpoints, StageResult
 from kilnc.compression.storage.onnx_files import MAX_FILE_BYTES, stored_bytes
-from kilnc.compression.storage.plans import PrunerPlan, QuantizerPlan
+from kilnc.compression.storage.plans import PrunerPlan, QuantizerPlan, WeightFormat
 from kilnc.measure import timer
 from kilnc.measure.accuracy import relative_error
 from kilnc.runtime import NativeModel
@@ -113,6 +115,12 @@ class Pipeline:
     def quantize(self, network: Network, plan: QuantizerPlan) -> onnx.ModelProto:
         self.checkpoints = self.checkpoints.keyed_by(plan)
         self._record("quantized", proto := quantize_model(network, plan))
+        return proto
+
+    def narrow(self, plan: Mapping[str, WeightFormat]) -> onnx.ModelProto:
+        self._record(
+            "narrowed", proto := narrow_model(self.network, plan, self.samples, self.progress)
+        )
         return proto
 
     def _record(self, name: str, proto: onnx.ModelProto, /, **details: Any) -> None:

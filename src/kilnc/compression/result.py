@@ -53,7 +53,7 @@ def build_result(
     pipeline: Pipeline, proto: onnx.ModelProto, plan: Plan, explanation: list[dict[str, str]]
 ) -> Compressed:
     report, stages = pipeline.report, list(pipeline.stages.values())
-    report["quantized_nodes"] = len(plan.quantizer.nodes) if plan.quantizer else 0
+    report["quantized_nodes"] = len(plan.quantizer.nodes if plan.quantizer else plan.weights or ())
     report["bytes"] = {"before": stored_bytes(pipeline.source), "after": stages[-1]["bytes"]}
     report["stages"] = stages
     if (error := stages[-1].get("output_error")) is not None:

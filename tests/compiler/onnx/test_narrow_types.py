@@ -134,13 +134,13 @@ def test_blocks_scaled_by_powers_of_two():
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint2, ml_dtypes.float8_e4m3fn])
-def test_weights_are_decoded_at_compile_time_from_an_external_file(dtype, tmp_path):
+def test_weights_are_decoded_from_an_external_file(dtype, tmp_path):
     b, weights = Builder(25), random.integers(0, 4, (33, 7)).astype(dtype)
     zero = (random.integers(0, 3, (3, 7)) * ("int" in dtype.__name__)).astype(dtype)
     real = b.DequantizeLinear(weights, normal(random, 3, 7), zero, axis=0, block_size=16)
     proto, feeds = b.model(b.MatMul(b.input("x", ("n", 33)), real)), {"x": normal(random, 5, 33)}
     model = assert_matches_reference(proto, feeds, backends=["native"])
-    assert launches(model) == [["matmul"]]
+    assert launches(model) == [["matmul_blocks" if "int" in dtype.__name__ else "matmul"]]
     onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
     assert_same(*native(tmp_path / "m.onnx", feeds), *run(model, feeds))
 

@@ -19,7 +19,8 @@ def test_every_operator_has_a_test():
         if hasattr(module, "CASES"):
             tested |= {case.id for case in module.CASES}
         else:
-            tested |= set(re.findall(r"""(?:\bb\.|\(")(\w+)""", path.read_text()))
+            names = re.findall(r"""(?:\bb\.|\(")(\w+)""", path.read_text())
+            tested |= {"com.microsoft." * ("contrib" in parts) + name for name in names}
     assert set(TABLE) - tested == set(), "Add a case in tests/compiler/onnx/operators/."
 
 

@@ -17,7 +17,7 @@ _UNESCAPED = re.compile(rb"[\w .:,+=()\[\]-]")
 
 def format_header(interface: Interface) -> str:
     manifest, prefix = interface.manifest, interface.name.upper()
-    inputs, outputs = manifest["inputs"], manifest["outputs"]
+    inputs, outputs = list(interface.inputs.values()), list(interface.outputs.values())
     statuses = (f"/* {text} */\n    {prefix}_{x.name} = {x}" for x, text in STATUS_TEXTS.items())
     template = Template(files(__package__).joinpath("header.h.in").read_text())
     return template.substitute(
@@ -29,7 +29,7 @@ def format_header(interface: Interface) -> str:
         size_numbers=_enumerators(f"{prefix}_SIZE", interface.sizes),
         input_numbers=_enumerators(f"{prefix}_INPUT", [entry["name"] for entry in inputs]),
         output_numbers=_enumerators(f"{prefix}_OUTPUT", [entry["name"] for entry in outputs]),
-        rank=max(1, *(len(entry["shape"]) for entry in inputs + outputs)),
+        rank=max([1, *(len(entry["shape"]) for entry in inputs + outputs)]),
         sizes=_comma_lines([*map(_c_string, interface.sizes), "0"]),
         inputs=_tensor_table(inputs),
         outputs=_tensor_table(outputs),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
-from kilnc.runtime.artifacts.manifest import Manifest, VariantEntry
+from kilnc.runtime.artifacts.manifest import Manifest, TensorEntry, VariantEntry
 
 
 class Status(IntEnum):
@@ -40,9 +40,20 @@ class Interface:
         return self.manifest["regions"][0]["variants"]
 
     @cached_property
+    def inputs(self) -> dict[int, TensorEntry]:
+        """Those that the caller passes, by their number among the driver's. The rest are state."""
+        state = self.manifest.get("state", {})
+        return {at: x for at, x in enumerate(self.manifest["inputs"]) if x["name"] not in state}
+
+    @cached_property
+    def outputs(self) -> dict[int, TensorEntry]:
+        state = self.manifest.get("state", {}).values()
+        return {at: x for at, x in enumerate(self.manifest["outputs"]) if x["name"] not in state}
+
+    @cached_property
     def sizes(self) -> list[str]:
         """The dynamic dimensions that the caller passes, in order of first use by an input."""
-        shapes = (entry["shape"] for entry in self.manifest["inputs"])
+        shapes = (entry["shape"] for entry in self.inputs.values())
         return list(dict.fromkeys(x for shape in shapes for x in shape if isinstance(x, str)))
 
     def has_data_dependent_shape(self, output: int) -> bool:

@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
+from kilnc.api.c_export.calls import runtime_function, size_evaluator
 from kilnc.api.c_export.interface import STATUS_TEXTS, Interface, Status
+from kilnc.api.c_export.state import StateEmitter
 from kilnc.api.c_export.weights import MAGIC, VERSION, WeightsFile
 from kilnc.base import dims, dtypes
 from kilnc.base.target import Target
 from kilnc.compiler.codegen import cpu_detection
 from kilnc.compiler.codegen.builder import Builder, Module, Value
-from kilnc.compiler.codegen.indices import IndexEmitter
 from kilnc.compiler.codegen.machine import new_module
 from kilnc.runtime import abi
 from kilnc.runtime.artifacts.manifest import (
@@ -61,11 +63,15 @@ def emit_library(interface: Interface, weights: WeightsFile, target: Target) -> 
     with module.function("processors", "i64", []) as builder:
         cpu_detection.emit_cpu_count(builder)
     with module.function("watch_forks", "void", []) as builder:
-        null, forget = builder.constant(0, "ptr"), _runtime(builder, abi.Runtime.FORGET_THREADS)
+        null, forget = (
+            builder.constant(0, "ptr"),
+            runtime_function(builder, abi.Runtime.FORGET_THREADS),
+        )
         builder.call("@pthread_atfork", "i32", [null, null, forget])
     functions: dict[Callable[[Builder], None], tuple[str, list[str]]] = {
         library.open: ("i32", ["ptr", "i32", "ptr"]),
         library.close: ("void", ["ptr"]),
+        library.reset: ("void", ["ptr"]),
         library.input_shape: ("i32", ["i32", "ptr", "ptr"]),
         library.output_shape: ("i32", ["i32", "ptr", "ptr"]),
         library.run: ("i32", ["ptr", "ptr", "ptr", "ptr"]),
@@ -80,10 +86,6 @@ def emit_library(interface: Interface, weights: WeightsFile, target: Target) -> 
     return module
 
 
-def _runtime(builder: Builder, function: abi.Runtime) -> Value:
-    return builder.load(builder.symbol(abi.TABLE_SYMBOL).word(function), "ptr")
-
-
 def _return(builder: Builder, status: Status) -> None:
     builder.ret(builder.constant(status, "i32"))
 
@@ -91,24 +93,6 @@ def _return(builder: Builder, status: Status) -> None:
 def _return_if(builder: Builder, condition: Value, status: Status) -> None:
     with builder.when(condition):
         _return(builder, status)
-
-
-def _size_evaluator(builder: Builder, array: Value, names: Sequence[str]) -> Callable[[Any], Value]:
-    """A function from an encoded size to its value: -1 if it uses a symbol outside `names`."""
-    indices, symbols = (
-        IndexEmitter(builder, saturate=True),
-        [dims.Symbol(name, 1) for name in names],
-    )
-    for at, symbol in enumerate(symbols):
-        indices.bind(symbol, builder.load(array.word(at)))
-
-    def value_of(encoded: Any) -> Value:
-        size = dims.decode(encoded, symbols)
-        if not set(dims.symbols([size])) <= set(symbols):
-            return builder.constant(-1)
-        return indices(size).intrinsic("smax", 0)
-
-    return value_of
 
 
 def _failure(step: CheckStep | LaunchStep) -> tuple[Status, str]:
@@ -130,10 +114,12 @@ class _LibraryEmitter:
         self.inputs, self.outputs = manifest["inputs"], manifest["outputs"]
         # Word offsets of a handle's arrays. A memory block takes two words.
         self.tensors = int(_HandleWord.ARRAYS)
-        self.sizes = self.tensors + len(self.inputs) + len(self.outputs)
+        caches = len(manifest.get("caches", ()))
+        self.sizes = self.tensors + len(self.inputs) + len(self.outputs) + caches
         self.blocks = self.sizes + max(len(variant["sizes"]) for variant in variants)
         self.output_blocks = self.blocks + 2 * max(variant["blocks"] for variant in variants)
-        self.words = self.output_blocks + 2 * len(self.outputs)
+        self.blocks_end = self.output_blocks + 2 * len(self.outputs)
+        self.state = StateEmitter(self.interface, self.blocks_end)
 
     def open(self, builder: Builder) -> None:
         path, threads, result = builder.parameters
@@ -146,7 +132,7 @@ class _LibraryEmitter:
         for number, variant in enumerate(self.interface.variants):
             with builder.when(builder.call(f"@runs_{number}", "i1", [])):
                 mapping = self._map_weights(builder, path, variant)
-                handle = builder.call("@calloc", "ptr", [self.words, 8])
+                handle = builder.call("@calloc", "ptr", [self.state.end, 8])
                 with builder.when(handle.equals(0)):
                     self._unmap(builder, mapping)
                     _return(builder, Status.NO_MEMORY)
@@ -203,10 +189,22 @@ class _LibraryEmitter:
     def close(self, builder: Builder) -> None:
         (handle,) = builder.parameters
         with builder.when(~handle.equals(0)):
-            for word in range(self.blocks, self.words, 2):
-                builder.call(_runtime(builder, abi.Runtime.RELEASE), "void", [handle.word(word)])
+            self.state.reset(builder, handle)
+            for word in range(self.blocks, self.blocks_end, 2):
+                builder.call(
+                    runtime_function(builder, abi.Runtime.RELEASE), "void", [handle.word(word)]
+                )
             self._unmap(builder, builder.load(handle.word(_HandleWord.MAPPING), "ptr"))
             builder.call("@free", "void", [handle])
+
+    def reset(self, builder: Builder) -> None:
+        (handle,) = builder.parameters
+        with builder.when(~handle.equals(0)):
+            self.state.reset(builder, handle)
+
+    def _block_of(self, variant: VariantEntry, output: int) -> int:
+        block = variant["output_blocks"][output]
+        return self.output_blocks + 2 * output if block is None else self.blocks + 2 * block
 
     def _given_sizes(self, builder: Builder, sizes: Value) -> Callable[[Any], Value]:
         if names := self.interface.sizes:
@@ -214,7 +212,7 @@ class _LibraryEmitter:
         for at in range(len(names)):
             is_invalid = builder.compare("ugt", builder.load(sizes.word(at)), _MAX_SIZE)
             _return_if(builder, is_invalid, Status.BAD_SIZES)
-        return _size_evaluator(builder, sizes, names)
+        return size_evaluator(builder, sizes, names)
 
     def _shape(self, builder: Builder, entries: list[TensorEntry]) -> None:
         number, sizes, shape = builder.parameters
@@ -228,10 +226,10 @@ class _LibraryEmitter:
         _return(builder, Status.BAD_ARGUMENT)
 
     def input_shape(self, builder: Builder) -> None:
-        self._shape(builder, self.inputs)
+        self._shape(builder, list(self.interface.inputs.values()))
 
     def output_shape(self, builder: Builder) -> None:
-        self._shape(builder, self.outputs)
+        self._shape(builder, list(self.interface.outputs.values()))
 
     def _each_variant(self, builder: Builder, handle: Value) -> Iterator[tuple[int, VariantEntry]]:
         """Code emitted in each iteration runs only if the handle uses that variant."""
@@ -251,7 +249,8 @@ class _LibraryEmitter:
         builder.store(0, handle.word(abi.Call.FAULT))
         error, calls = handle.word(_HandleWord.ERROR), builder.load(handle.word(_HandleWord.CALLS))
         builder.store(builder.c_string("The sizes are missing, negative, or beyond 2**31."), error)
-        value_of = self._given_sizes(builder, sizes)
+        given, fail_if = self._given_sizes(builder, sizes), partial(self._fail_if, builder)
+        value_of = self.state.begin(builder, handle, given, self.tensors, fail_if)
         self._bind_tensors(builder, value_of)
         builder.store(calls + 1, handle.word(_HandleWord.CALLS))
         for number, variant in self._each_variant(builder, handle):
@@ -265,6 +264,8 @@ class _LibraryEmitter:
                 if step["lookups"] if step["kind"] == "launch" else step["message"]:
                     self._fail_if(builder, failed.equals(at), *_failure(step))
             self._fail_if(builder, failed > 0, Status.BAD_INDEX, STATUS_TEXTS[Status.BAD_INDEX])
+            after = size_evaluator(builder, handle.word(self.sizes), variant["sizes"])
+            self.state.commit(builder, handle, after, partial(self._block_of, variant))
         builder.store(builder.c_string(""), error)
         builder.store(1, handle.word(_HandleWord.HAS_RESULTS))
         _return(builder, Status.OK)
@@ -272,30 +273,38 @@ class _LibraryEmitter:
     def _bind_tensors(self, builder: Builder, value_of: Callable[[Any], Value]) -> None:
         handle, _, inputs, outputs = builder.parameters
 
-        def bind(array: Value, number: int, entry: TensorEntry, at: int) -> tuple[Value, Value]:
+        def bind(
+            array: Value, number: int | None, entry: TensorEntry, at: int
+        ) -> tuple[Value, Value]:
             """Stores a tensor's pointer. Returns whether that is null, and the tensor's bytes."""
             builder.store(0, slot := handle.word(self.tensors + at))
-            with builder.when(~array.equals(0)):
-                builder.store(builder.load(array.word(number)), slot)
+            if number is not None:
+                with builder.when(~array.equals(0)):
+                    builder.store(builder.load(array.word(number)), slot)
             itemsize = dtypes.as_dtype(entry["dtype"]).bytes
             message = f"The buffer for {entry['name']!r} is misaligned."
             is_misaligned = (builder.load(slot) & (itemsize - 1)) > 0
             self._fail_if(builder, is_misaligned, Status.BAD_ARGUMENT, message)
             return builder.load(slot).equals(0), value_of(["*", itemsize, *entry["shape"]])
 
-        for number, entry in enumerate(self.inputs):
-            is_null, size = bind(inputs, number, entry, number)
+        for number, (at, entry) in enumerate(self.interface.inputs.items()):
+            is_null, size = bind(inputs, number, entry, at)
             message = f"Input {entry['name']!r} is null."
             self._fail_if(builder, is_null & (size > 0), Status.BAD_ARGUMENT, message)
+        positions = {number: at for at, number in enumerate(self.interface.outputs)}
         for number, entry in enumerate(self.outputs):
-            is_null, size = bind(outputs, number, entry, at := len(self.inputs) + number)
+            is_null, size = bind(
+                outputs, positions.get(number), entry, at := len(self.inputs) + number
+            )
             if self.interface.has_data_dependent_shape(number):
                 message = f"The size of output {entry['name']!r} depends on data. Pass NULL."
                 self._fail_if(builder, ~is_null, Status.BAD_ARGUMENT, message)
                 continue
             with builder.when(is_null):
                 block = handle.word(self.output_blocks + 2 * number)
-                data = builder.call(_runtime(builder, abi.Runtime.RESERVE), "ptr", [block, size])
+                data = builder.call(
+                    runtime_function(builder, abi.Runtime.RESERVE), "ptr", [block, size]
+                )
                 message = f"There is no memory for output {entry['name']!r}."
                 self._fail_if(builder, data.equals(0), Status.NO_MEMORY, message)
                 builder.store(data, handle.word(self.tensors + at))
@@ -308,9 +317,10 @@ class _LibraryEmitter:
         with builder.when(builder.load(handle.word(_HandleWord.HAS_RESULTS)).equals(0)):
             builder.ret(null)
         for _, variant in self._each_variant(builder, handle):
-            value_of = _size_evaluator(builder, handle.word(self.sizes), variant["sizes"])
-            for number, block in enumerate(variant["output_blocks"]):
-                with builder.when(wanted.equals(number)):
+            value_of = size_evaluator(builder, handle.word(self.sizes), variant["sizes"])
+            for position, number in enumerate(self.interface.outputs):
+                block = variant["output_blocks"][number]
+                with builder.when(wanted.equals(position)):
                     with builder.when(~shape.equals(0)):
                         for axis, size in enumerate(self.outputs[number]["shape"]):
                             builder.store(value_of(size), shape.word(axis))

@@ -88,7 +88,10 @@ class Tokenizer:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)
-        names: dict[str, Any] = {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
+        names: dict[str, Any] = {
+            "raise_exception": _refuse,
+            "strftime_now": datetime.now().strftime,
+        }
         for name, token in self._settings.items():
             if name.endswith("_token"):
                 names[name] = token.get("content") if isinstance(token, dict) else token

@@ -9,7 +9,8 @@ from kilnc.base.dtypes import float32, uint8
 from kilnc.compiler import ops
 from kilnc.compiler.graph.folding import apply
 from kilnc.compiler.graph.nodes import Constant, Node, constant, topological
-from kilnc.compiler.onnx.builders import cast, decoded, fitted, move_axis, reshaped, sliced
+from kilnc.compiler.graph.rewrites.narrow_weights import narrow_form
+from kilnc.compiler.onnx.builders import cast, decoded, fitted, move_axis
 from kilnc.ir.layout.elements import CODES
 
 
@@ -45,17 +46,8 @@ def from_codes(x: Node, scales: Node, zeros: Node, axis: int, bits: int, block: 
     )
 
 
-def unpacked(packed: Node, bits: int, length: dims.Dim) -> Node:
-    """The first `length` codes in each row of bytes."""
-    *rows, size = packed.shape
-    shifts = constant(np.arange(0, 8, bits), uint8)
-    moved = apply(ops.shift_right, reshaped(packed, (*rows, size, 1)), shifts)
-    codes = apply(ops.and_, moved, constant((1 << bits) - 1, uint8))
-    return sliced(reshaped(codes, (*rows, size * 8 // bits)), len(rows), 0, length)
-
-
 def _dequantized(words: Node, scales: Node, zeros: Node, format: ops.BlockFormat) -> Node:
-    parts = words, _narrowest(scales), zeros
+    parts = words, narrow_form(scales) or _narrowest(scales), zeros
     return cast(apply(ops.dequantize_blocks, *parts, format=format), scales.dtype)
 
 

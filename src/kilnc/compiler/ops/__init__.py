@@ -27,6 +27,7 @@ from kilnc.compiler.ops.blockwise import (
     pack_words,
     reduce_blocks,
     signed_offset,
+    unpack_bytes,
 )
 from kilnc.compiler.ops.caches import append, append_ragged, cache, checked_position
 from kilnc.compiler.ops.contractions import convolve, matmul

@@ -47,6 +47,17 @@ def pack_words(codes: Tensor, *, bits: int) -> Tensor:
     return te.tabulate((*codes.shape[:-1], codes.shape[-1] // count), element, "pack_words")
 
 
+def unpack_bytes(packed: Tensor, *, bits: int, length: Dim) -> Tensor:
+    """The first `length` codes in each row of bytes."""
+    count = 8 // bits
+
+    def element(*at: Dim) -> Expr:
+        shift = te.index_value(at[-1] % count * bits).astype(packed.dtype)
+        return packed[[*at[:-1], at[-1] // count]] >> shift & (1 << bits) - 1
+
+    return te.tabulate((*packed.shape[:-1], length), element, "unpack_bytes")
+
+
 def _of_block(values: Tensor, row: Shape, block: Dim) -> Expr:
     return values[[*row, block] if values.rank else ()].astype(float32)
 

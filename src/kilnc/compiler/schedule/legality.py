@@ -14,6 +14,11 @@ def check_nest(nest: Nest) -> None:
         _check_loops(stage)
         _check_prefetches(nest, stage)
         _check_threads(nest, stage)
+        if stage.window and stage.window not in nest.enclosing(stage.site):
+            raise ScheduleError(
+                f"{stage.name!r} reduces one part of the keys, so it must be computed inside "
+                f"loop {stage.window.name!r} of {nest.owner(stage.window).name!r}."
+            )
         if stage.site is not None:
             _check_site(nest, stage, stage.site)
 

@@ -86,9 +86,9 @@ class _Position:
     def windows(self) -> dict[Loop, Span]:
         """What the current iteration covers, of each loop that is some stage's window."""
         return {
-            loop: _step_into(0, loop.axis.extent, counter.variable, loop.step, False)[1]
+            loop: _step_into(0, loop.window[0], counter.variable, loop.window[1], False)[1]
             for loop, counter in self.counters.items()
-            if loop.is_window
+            if loop.window
         }
 
     def flatten(self, value: te.Expr) -> te.Expr:

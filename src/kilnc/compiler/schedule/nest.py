@@ -30,7 +30,8 @@ class Loop:
     prefetches: list[tuple[str, Loop | None]] = field(default_factory=list)
     # In its stage's axes. An iteration is skipped if this is false for all that it covers.
     only_where: te.Load | None = None
-    is_window: bool = False
+    # If it is some stage's window: the number of terms, and how many each iteration covers.
+    window: tuple[Dim, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Stage:
     # Where this is false nothing reads the stage, and its own loads may be out of bounds.
     needed: dims.Condition = dims.ALWAYS
     padded: dict[Variable, Padding] = field(default_factory=dict)
-    # These three are for online softmax.
+    # These three are for a softmax that goes by blocks of keys.
     window: Loop | None = None  # Its reduction covers only the terms of this loop's iteration.
     carry: te.Combiner | None = None  # It joins its value to that of the last iteration of `site`.
     rescale: te.Load | None = None  # What earlier iterations have left is multiplied by this.

@@ -84,7 +84,7 @@ class Tool:
 
 QUANTIZER = Tool(
     "quantizer",
-    {"smooth": 2, "calibrate": 1, "quantize": 0, "correct": 1, "score": 2},
+    {"smooth": 2, "calibrate": 1, "quantize": 0, "correct": 1, "score": 2, "narrow": 0},
     "calibrate",
     {
         "gather": "calibrate",

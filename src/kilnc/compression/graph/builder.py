@@ -10,7 +10,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from kilnc.base.dtypes import Array
-from kilnc.compiler.onnx.protos import live_nodes, required_inputs
+from kilnc.compiler.onnx.protos import live_nodes, reads, required_inputs
 from kilnc.compression.graph.network import Network
 
 
@@ -57,7 +57,7 @@ class ModelBuilder:
         graph = model.graph
         graph.output.extend(old.output)
         graph.node.extend(live_nodes(onnx.GraphProto(node=self.nodes, output=old.output)))
-        used = {name for node in graph.node for name in node.input} | set(source.outputs)
+        used = {name for node in graph.node for name in reads(node)} | set(source.outputs)
         inputs = {info.name for info in required_inputs(source.proto)}
         if source.proto.ir_version >= 4:  # Earlier versions had to list every weight as an input.
             inputs |= used

@@ -36,9 +36,16 @@ class Probe:
     """
 
     def __init__(
-        self, network: Network, views: Iterable[View], shapes: Shapes, fake_quantize: bool = False
+        self,
+        network: Network,
+        views: Iterable[View],
+        shapes: Shapes,
+        fake_quantize: bool = False,
+        only: bool = False,
     ) -> None:
+        """With `only`, the network's own outputs are not computed."""
         proto = deepcopy(network.source.proto)
+        del proto.graph.output[: None if only else 0]
         self._names: dict[View, str] = {}
         for number, (tensor, last) in enumerate(dict.fromkeys(views)):
             name = self._names[tensor, last] = te.unused_name(f"probe{number}.", network.tensors)

@@ -15,7 +15,8 @@ from kilnc.base.errors import ConfigurationError, unknown
 from kilnc.compression.config.documents import Document, StrictModel, read_document, validated
 from kilnc.compression.graph.network import Network
 
-FORMAT = 2  # Format 2 adds the pruner. A plan with no pruner is still written as format 1.
+FORMAT = 3  # Format 2 adds the pruner, and 3 narrow weights. A plan gets the least that holds it.
+BlockSize = Literal[16, 32, 64, 128, 256]
 
 _MIN_SCALE = 1e-18  # Products of two scales, and reciprocals, stay well inside float32.
 _Factor = Annotated[float, pydantic.Field(ge=1e-30, le=1e30)]
@@ -95,15 +96,30 @@ class PrunerPlan(StrictModel):
     refit: dict[str, pydantic.PositiveFloat] = pydantic.Field(default={})  # Each layer's damping.
 
 
+class WeightFormat(StrictModel):
+    """How one layer's weights are narrowed. All but `type` concern only integers."""
+
+    type: Literal["int4", "int8", "float16"]
+    block_size: BlockSize = 32
+    symmetric: bool = False
+    rounding: Literal["gptq", "nearest"] = "nearest"
+    accuracy_level: Literal[0, 4] = 4
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.type == "int4" else 8
+
+
 class Plan(StrictModel):
     format: int
     fingerprint: str
     pruner: PrunerPlan | None = None
     quantizer: QuantizerPlan | None = None  # Applies to the pruned model.
+    weights: dict[str, WeightFormat] | None = None  # By node. It excludes the other two.
 
     @staticmethod
     def of(network: Network, pruner: PrunerPlan | None, quantizer: QuantizerPlan | None) -> Plan:
-        version, fingerprint = FORMAT if pruner else 1, network.fingerprint
+        version, fingerprint = 2 if pruner else 1, network.fingerprint
         return Plan(format=version, fingerprint=fingerprint, pruner=pruner, quantizer=quantizer)
 
     def to_json(self) -> dict[str, Any]:
@@ -134,8 +150,10 @@ def read_plan(given: Document, network: Network) -> Plan:
             f"{label} is for another model: its fingerprint is {plan.fingerprint}, and this "
             f"model's is {network.fingerprint}. Give the model that it was made from."
         )
-    if not (plan.pruner or plan.quantizer):
-        raise ConfigurationError(f"{label} needs a `quantizer` or a `pruner` section.")
+    if bool(plan.pruner or plan.quantizer) == bool(plan.weights):
+        raise ConfigurationError(
+            f"{label} needs a `quantizer` or a `pruner` section, or else `weights`."
+        )
     if plan.quantizer and not plan.pruner:
         check_against(plan.quantizer, network, label)
     return plan

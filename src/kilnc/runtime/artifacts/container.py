@@ -35,7 +35,7 @@ class Format(Generic[Contents]):
 
 
 MODEL: Format[Manifest] = Format(
-    b"\x89KILN\r\n\x1a", 4, "a .kiln file", "load", " For an ONNX model, use kilnc.compile."
+    b"\x89KILN\r\n\x1a", 5, "a .kiln file", "load", " For an ONNX model, use kilnc.compile."
 )
 LIBRARY: Format[LibraryManifest] = Format(
     b"\x89KOPS\r\n\x1a", 1, "an operator library", "load_library"

@@ -112,7 +112,8 @@ def growing_axis(past: TensorSpec, present: TensorSpec) -> int | None:
             is_named = _LENGTH_NAMES.search(old) and not old.startswith(
                 re.sub(r"\W", "_", past.name)
             )
-            if old in re.findall(r"\w+", new) or is_named:
+            words = re.findall(r"\w+", new)
+            if (old in words and "broadcast" not in words) or is_named:
                 return axis
     return None
 

@@ -82,7 +82,7 @@ def _line(node: Operation) -> ops.Line | None:
     def is_possible(line: ops.Line) -> bool:
         # A dilated tile spans so many pixels that an image of unknown size may not fill one.
         is_unknown = len(lines) > 1 and not isinstance(node.shape[2 + line.axis], int)
-        is_risky = is_unknown and node["dilations"][line.axis] > 1
+        is_risky = is_unknown and node["dilations"][line.axis] > 2
         return line.taps > 1 and node["strides"][line.axis] == 1 and not is_risky
 
     def merit(line: ops.Line) -> tuple[int, float]:

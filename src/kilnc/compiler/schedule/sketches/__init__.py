@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from kilnc.compiler.schedule.sketches.builder import Chooser, ScheduleBuilder
 from kilnc.compiler.schedule.sketches.contraction.loop_nest import sketch_contraction
+from kilnc.compiler.schedule.sketches.decoding_attention import split_context
 from kilnc.compiler.schedule.sketches.elementwise import sketch_elementwise
 from kilnc.compiler.schedule.sketches.gpu import sketch_for_gpu
 from kilnc.compiler.schedule.sketches.key_blocks import run_softmax_online
@@ -37,7 +38,9 @@ def _sketch_for_cpu(builder: ScheduleBuilder) -> None:
     ask_for_short_rows(builder)
     has_short_rows = builder.case is not None and builder.case.short is not None
     units = form_units(builder)
-    if not (is_split or has_short_rows):
+    if parts := split_context(builder, units):
+        units = parts
+    elif not (is_split or has_short_rows):
         if sketch_transform(builder, units):
             return
         share_outer_tile(builder, units)

@@ -30,6 +30,7 @@ class Unit:
     pack_at: Loop | None = None
     column_block: int = 0  # If its columns come in blocks, panels must divide those.
     depth_block: Loop | None = None  # The outermost loop of `sums`, if its terms come in blocks.
+    streamed_by: Loop | None = None  # Each iteration of this reads new panels from memory, once.
 
     @property
     def is_root(self) -> bool:

@@ -12,6 +12,7 @@ from kilnc.compiler.schedule.steps.loops import (
     Vectorize,
 )
 from kilnc.compiler.schedule.steps.online_softmax import OnlineSoftmax
+from kilnc.compiler.schedule.steps.split_softmax import SplitSoftmax
 from kilnc.compiler.schedule.steps.stages import (
     CacheRead,
     CacheWrite,
@@ -40,6 +41,7 @@ __all__ = [
     "Reorder",
     "Split",
     "SplitReduction",
+    "SplitSoftmax",
     "Step",
     "StoreAs",
     "Stream",

@@ -59,11 +59,17 @@ def match_softmax(nest: Nest, mixed: Stage) -> Softmax | None:
     return Softmax(weights, peak, total, visible) if is_match else None
 
 
+def from_lowest(larger: te.Combiner) -> te.Combiner:
+    """From minus infinity, a block that is all masked would give NaN."""
+    lowest = te.const(np.finfo(larger.identity.dtype.numpy).min, larger.identity.dtype)
+    return te.Combiner(larger.name, larger.left, larger.right, larger.body, lowest)
+
+
 def _uncast(value: te.Expr) -> te.Expr:
     return value.operands[0] if isinstance(value, te.Apply) and value.operation == "cast" else value
 
 
-def _reduction_under(nest: Nest, copy: Stage) -> Stage | None:
+def reduction_under(nest: Nest, copy: Stage) -> Stage | None:
     is_copy = isinstance(copy.value, te.Load) and copy.value.indices == copy.indices
     source = nest.producer(copy.value.loads[0].source) if is_copy else None
     return source if source and nest.consumers(source) == [copy] else None
@@ -73,7 +79,7 @@ def _is_row_reduction(
     nest: Nest, copy: Stage, combiner: str, weights: Stage, term: te.Expr
 ) -> bool:
     """Whether `copy` reduces `term` along the last axis of `weights`."""
-    stage = _reduction_under(nest, copy)
+    stage = reduction_under(nest, copy)
     if not (stage and stage.reduction and stage.reduction.combiner.name == combiner):
         return False
     indices = (*stage.indices, *(axis.dim for axis in stage.reduce_axes))
@@ -117,15 +123,13 @@ class OnlineSoftmax(Step, verb="online_softmax"):
         for tensor, before in ((old, peak), (rescale, weights)):
             insert_stage(nest, replace(Stage.of(tensor), site=loop), before)
         for copy in (peak, total):
-            terms = _reduction_under(nest, copy)
+            terms = reduction_under(nest, copy)
             assert terms is not None and terms.reduction is not None
             terms.window, copy.carry = loop, terms.reduction.combiner
-        loop.is_window = True
+        loop.window = loop.axis.extent, loop.step
         larger = peak.carry
         assert larger is not None
-        # From minus infinity, a first block that is all masked would give NaN.
-        lowest = te.const(np.finfo(peak.tensor.dtype.numpy).min, peak.tensor.dtype)
-        peak.carry = te.Combiner(larger.name, larger.left, larger.right, larger.body, lowest)
+        peak.carry = from_lowest(larger)
         total.rescale = te.Load(rescale, total.indices, rescale.dtype)
         mixed.rescale = te.Load(rescale, mixed.indices[:-1], rescale.dtype)
         if found.visible is not None:

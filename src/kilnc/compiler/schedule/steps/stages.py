@@ -145,7 +145,7 @@ def _take_over(
     if old := stage.reduction:
         body = te.Reduce(old.combiner, body, tuple(axes[len(stage.axes) :]), body.dtype, old.strict)
     tensor = te.Tensor(name, tuple(axis.extent for axis in kept), body.dtype, kept, body)
-    return replace(Stage.of(tensor), needed=stage.needed)
+    return replace(Stage.of(tensor), needed=stage.needed, window=stage.window)
 
 
 def _own_indices(stage: Stage) -> list[Dim]:
@@ -166,7 +166,7 @@ class CacheWrite(Step, verb="cache_write"):
         insert_stage(nest, cache, stage)
         stage.value = cache.tensor[_own_indices(stage)]
         stage.loops = stage.kept_loops
-        stage.reduction, stage.reduce_axes = None, []
+        stage.reduction, stage.reduce_axes, stage.window = None, [], None
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,7 @@ def check_unclaimed(nest: Nest, stage: Stage, loop: Loop, verb: str) -> None:
         or loop.kind is not Kind.SERIAL
         or loop.factored
         or loop.prefetches
+        or loop.window
         or loop.depth > 1
     ):
         raise ScheduleError(

@@ -20,7 +20,8 @@ from kilnc.tools.cli.plugins import import_plugins, load_function
 def compress(
     model: options.OnnxArgument,
     data: Annotated[
-        Path | None, typer.Option(help="An .npz with samples for each input, and optional labels.")
+        Path | None,
+        typer.Option(help="An .npz with samples for each input and any labels, or a .txt."),
     ] = None,
     output: Annotated[
         Path | None,
@@ -60,6 +61,14 @@ def compress(
     ] = None,
     distill: Annotated[bool, typer.Option("--distill", help="Distil on --data.")] = False,
     quantize: Annotated[bool, typer.Option(help="Whether to quantize to int8.")] = True,
+    weights: Annotated[
+        str | None,
+        typer.Option(metavar="TYPE", help="Narrow only the weights: int4, int8, float16."),
+    ] = None,
+    processor: Annotated[
+        str | None,
+        typer.Option(help="For text: a tokenizer's repository or folder, or FILE.py:FUNCTION."),
+    ] = None,
     checkpoints: Annotated[
         Path | None,
         typer.Option(help="Keep finished stages here. Default: beside the output, until done."),
@@ -73,12 +82,13 @@ def compress(
 
     import_plugins(plugin)
     source, density = read_onnx(model), _density(prune)
+    weights = weights and weights.lower()
     if explain and plan:
         raise KilnError("--explain cannot be combined with --plan, which has no rules.")
     if output is None:
         if not explain:
             raise KilnError("Name the file to write with -o, or use --explain to print the rules.")
-        rows = compression.explain(source, config, density, quantize, distill)
+        rows = compression.explain(source, config, density, quantize, distill, weights=weights)
         print_json({"explanation": rows}) if json else _print_explanation(rows)
         return
     if save_plan is None and plan is None:
@@ -101,6 +111,10 @@ def compress(
                 quantize,
                 distill,
                 max_drop,
+                weights=weights,
+                processor=load_function(processor)
+                if processor and ".py:" in processor
+                else processor,
                 max_latency=max_latency and max_latency / 1e3,
                 max_size=max_size and max_size * 1e6,
                 checkpoints=stages,

@@ -29,7 +29,8 @@ def _packed_zeros(zeros: Node | None, scales: Node, bits: int) -> Node:
     if zeros.dtype.is_float:
         return reshaped(zeros, scales.shape)
     *rows, count = scales.shape
-    return blockwise.unpacked(reshaped(zeros, (*rows, dims.ceil_div(count * bits, 8))), bits, count)
+    zeros = reshaped(zeros, (*rows, dims.ceil_div(count * bits, 8)))
+    return apply(ops.unpack_bytes, zeros, bits=bits, length=count)
 
 
 @operator("MatMulNBits", domain=MICROSOFT)
@@ -64,7 +65,9 @@ def matmul_n_bits(
         scales, zeros = (
             apply(ops.gather, y, groups, axis=1) if y.rank else y for y in (scales, zeros)
         )
-        codes, zeros = (cast(y, x.dtype) for y in (blockwise.unpacked(packed, bits, K), zeros))
+        codes, zeros = (
+            cast(y, x.dtype) for y in (apply(ops.unpack_bytes, packed, bits=bits, length=K), zeros)
+        )
         weights = apply(ops.multiply, apply(ops.subtract, codes, zeros), scales)
     else:
         format = ops.BlockFormat(bits, block_size, K, accuracy_level == _INT8_ACCURACY)

@@ -100,6 +100,9 @@ class Gemm:
         inner = self.blocks.reduce_axes if self.blocks else []
         terms = self.builder.volume(self.sums.reduce_axes + inner)
         terms = min(terms, self.unit.depth_block.step) if self.unit.depth_block else terms
+        terms = (
+            self.sums.window.window[1] if self.sums.window and self.sums.window.window else terms
+        )
         return GemmShape(
             self.extent(others),
             self.extent(rows),

@@ -131,6 +131,8 @@ def supply_panels(
         nest_packing(gemm, packer, gemm.unit.pack_at or panel)
         return
     is_streamed = gemm.has_packable_constant and is_reused
+    if gemm.unit.streamed_by and weights in builder.nest.layouts:
+        panel, is_streamed = gemm.unit.streamed_by, True
     if decoder := gemm.decoder:
         # Decoding fills the core's queue of instructions, so the loads alone do not run far ahead.
         weights, is_streamed = decoder.value.loads[0].source.name, True

@@ -1,0 +1,195 @@
+"""Writing narrow weights in the operators that ONNX Runtime runs fastest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import xxhash
+
+from kilnc.base import dims
+from kilnc.base.dtypes import Array
+from kilnc.base.errors import ConfigurationError, InputError, ModelError, unknown
+from kilnc.base.progress import Progress
+from kilnc.compiler.onnx.protos import attributes_of
+from kilnc.compiler.onnx.table import MICROSOFT
+from kilnc.compression.data.samples import Samples
+from kilnc.compression.graph.builder import ModelBuilder
+from kilnc.compression.graph.execution import Probe
+from kilnc.compression.graph.network import Network
+from kilnc.compression.narrow.methods import has_blocks
+from kilnc.compression.narrow.rounding import Blocks, round_rows
+from kilnc.compression.storage.plans import WeightFormat
+
+_MAX_MOMENTS = 1 << 28  # Elements that one pass over the data gathers.
+# A tied table is also read row by row, where errors that cancel in its product do not.
+_DAMPING = {False: 0.01, True: 0.3}
+
+
+def narrow_model(
+    network: Network, plan: Mapping[str, WeightFormat], samples: Samples | None, progress: Progress
+) -> onnx.ModelProto:
+    builder, stored = ModelBuilder(network), dict[str, list[str]]()
+    groups = _tied_layers(network, plan)
+    inputs = [_compensated_input(network, group, plan[group[0]]) for group in groups]
+    moments = _moments(network, inputs, samples, progress)
+    for number, (group, own) in enumerate(zip(groups, moments, strict=True)):
+        progress("Narrowing", number, len(groups))
+        layer, format = network.layers[group[0]], plan[group[0]]
+        rows = layer.by_output(network.finite_weights(layer))
+        if format.type == "float16":
+            names = [_widened(builder, layer.weights, _in_float16(rows, layer.weights))]
+        else:
+            is_tied = any(not network.layers[name].activation for name in group)
+            names = _store(
+                builder, layer.weights, round_rows(rows, format, own, _DAMPING[is_tied]), format
+            )
+        stored |= dict.fromkeys(group, names)
+    for name, node in network.nodes.items():
+        if name not in plan:
+            builder.nodes.append(node)
+        elif plan[name].type == "float16":
+            _write_float(builder, name, stored[name][0])
+        else:
+            (_write_product if network.layers[name].activation else _write_gather)(
+                builder, name, stored[name], plan[name]
+            )
+    model = builder.model()
+    domains = {node.domain for node in model.graph.node} - {x.domain for x in model.opset_import}
+    model.opset_import.extend(onnx.helper.make_opsetid(x, 1) for x in domains & {MICROSOFT})
+    return model
+
+
+def _tied_layers(network: Network, plan: Mapping[str, WeightFormat]) -> list[list[str]]:
+    """Layers with equal weights and formats, in the model's order. Each group is stored once."""
+    for name, format in plan.items():
+        if name not in network.layers:
+            raise ConfigurationError(unknown("layer", name, network.layers))
+        if format.type != "float16" and not has_blocks(network, name):
+            raise ConfigurationError(
+                f"The node {name!r} can have float16 weights, but not {format.type}."
+            )
+    groups: dict[Any, list[str]] = {}
+    for name, layer in network.layers.items():
+        if name in plan:
+            rows = np.ascontiguousarray(layer.by_output(network.value(layer.weights)))
+            key = rows.shape, xxhash.xxh3_128_digest(rows.data), plan[name].model_dump_json()
+            groups.setdefault(key, []).append(name)
+    return list(groups.values())
+
+
+def _compensated_input(network: Network, group: list[str], format: WeightFormat) -> str | None:
+    inputs = (network.layers[name].activation for name in group)
+    return next(filter(None, inputs), None) if format.rounding == "gptq" else None
+
+
+def _moments(
+    network: Network, tensors: list[str | None], samples: Samples | None, progress: Progress
+) -> Iterator[Array | None]:
+    """The sum of the outer products of each tensor's rows, in as few passes as memory allows."""
+    sums: dict[str, Array] = {}
+    for at, tensor in enumerate(tensors):
+        if tensor and samples and tensor not in sums:
+            sums, room = {}, _MAX_MOMENTS
+            for name in dict.fromkeys(filter(None, tensors[at:])):
+                width = dims.typical(network.tensors[name].shape[-1])
+                if (room := room - width * width) >= 0 or not sums:
+                    sums[name] = np.zeros((width, width), np.float32)
+            probe = Probe(network, [(name, -1) for name in sums], samples.shapes, only=True)
+            for batch in samples.with_progress(progress, "Calibrating"):
+                for (name, _), values in probe(batch.feeds).items():
+                    rows = values.reshape(-1, values.shape[-1])
+                    sums[name] += rows.T @ rows
+        if tensor in sums and not np.isfinite(sums[tensor]).all():
+            raise InputError(f"The tensor {tensor!r} overflows or has NaN. Fix the data.")
+        yield sums.get(tensor or "")
+
+
+def _in_float16(rows: Array, name: str) -> Array:
+    if (largest := np.abs(rows).max()) > np.finfo(np.float16).max:
+        problem = f"The weights {name!r} reach {largest:.3g}, which is too large for float16."
+        raise ModelError(f"{problem} Have a strategy skip them.")
+    return rows.astype(np.float16)
+
+
+def _widened(builder: ModelBuilder, stem: str, values: Array) -> str:
+    """Runtimes fold the cast, or fuse it."""
+    name = builder.constant(f"{stem}.float16", values)
+    return builder.compute("Cast", [name], f"{stem}.float32", to=onnx.TensorProto.FLOAT)
+
+
+def _store(builder: ModelBuilder, stem: str, blocks: Blocks, format: WeightFormat) -> list[str]:
+    """The names of the codes, the scales and any zero points."""
+
+    def packed(codes: Array) -> Array:
+        if format.bits == 8:
+            return codes
+        even = np.pad(codes, [*[(0, 0)] * (codes.ndim - 1), (0, codes.shape[-1] % 2)])
+        pairs: Array = even[..., ::2] | even[..., 1::2] << 4
+        return pairs
+
+    names = [builder.constant(f"{stem}.codes", packed(blocks.codes))]
+    # Behind a cast, ONNX Runtime gives zeros for them unless its optimizer is on.
+    names.append(builder.constant(f"{stem}.scales", blocks.scales))
+    return (
+        names
+        if format.symmetric
+        else [*names, builder.constant(f"{stem}.zeros", packed(blocks.zeros))]
+    )
+
+
+def _write_float(builder: ModelBuilder, name: str, rows: str) -> None:
+    layer, node = builder.network.layers[name], onnx.NodeProto()
+    if layer.output_axis:
+        rows = builder.compute("Transpose", [rows], f"{layer.weights}.turned")
+    elif len(layer.weight_shape) > 2:
+        shape = builder.constant(f"{layer.weights}.shape", layer.weight_shape)
+        rows = builder.compute("Reshape", [rows, shape], f"{layer.weights}.shaped")
+    node.CopyFrom(builder.network.nodes[name])
+    node.input[bool(layer.activation)] = rows
+    builder.nodes.append(node)
+
+
+def _write_product(
+    builder: ModelBuilder, name: str, stored: list[str], format: WeightFormat
+) -> None:
+    layer, node = builder.network.layers[name], builder.network.nodes[name]
+    options = {"bits": format.bits, "block_size": format.block_size, "domain": MICROSOFT}
+    options |= {"K": layer.input_channels, "N": layer.output_channels}
+    result = builder.compute(
+        "MatMulNBits",
+        [layer.activation, *stored],
+        name,
+        accuracy_level=format.accuracy_level,
+        **options,
+    )
+
+    def times(tensor: str, factor: str) -> str:
+        if (value := attributes_of(node).get(factor, 1)) == 1:
+            return tensor
+        return builder.compute("Mul", [tensor, builder.constant(factor, np.float32(value))], name)
+
+    result = times(result, "alpha")
+    if bias := next(iter(node.input[2:]), ""):
+        builder.add_node("Add", [result, times(bias, "beta")], *node.output)
+    else:
+        builder.nodes[-1].output[0] = node.output[0]
+
+
+def _write_gather(
+    builder: ModelBuilder, name: str, stored: list[str], format: WeightFormat
+) -> None:
+    (codes, *rest), node = stored, builder.network.nodes[name]
+    count, width = builder.network.layers[name].weight_shape
+    table = builder.compute(
+        "Reshape", [codes, builder.constant(f"{codes}.shape", [count, -1])], codes
+    )
+    options = {"bits": format.bits, "block_size": format.block_size, "domain": MICROSOFT}
+    rows = builder.compute("GatherBlockQuantized", [table, node.input[1], *rest], name, **options)
+    if width % format.block_size:
+        bounds = (builder.constant(f"{name}.bound", [x]) for x in (0, width, -1))
+        builder.add_node("Slice", [rows, *bounds], *node.output)
+    else:
+        builder.nodes[-1].output[0] = node.output[0]
