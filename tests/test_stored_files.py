@@ -11,6 +11,7 @@ import pytest
 import kilnc
 from kilnc import te
 from kilnc.base import target
+from tests.support.decoders import named
 from tests.support.models import Builder, assert_close, reference
 
 STORED = Path(__file__).parent / "stored"
@@ -160,3 +161,34 @@ def test_stored_records_still_open(name, tmp_path):
     ours, theirs = (path.read_text() for path in (tmp_path / "lines", STORED / "format1.jsonl"))
     for new, old in zip(ours.splitlines(), theirs.splitlines(), strict=True):
         assert json.loads(old).items() - {("format", 1)} <= json.loads(new).items()
+
+
+def stateful_model():
+    """Has a cache in panels, a plain one, and state that is fed back whole."""
+    b = Builder()
+    x, count = b.input("x", (1, "n", 8)), b.input("count", (1,))
+    keys, values = (b.Concat(b.input(f"past_{y}", (1, "m", 8)), x, axis=1) for y in "kv")
+    weights = b.Softmax(b.MatMul(x, b.Transpose(keys, perm=[0, 2, 1])))
+    outputs = b.Add(b.MatMul(weights, values), count), keys, values, b.Add(count, 1.0)
+    return named(b.model(*outputs), ["y", "present_k", "present_v", "new_count"])
+
+
+@needs_x86
+@pytest.mark.parametrize("name", ["format5.kiln"])
+def test_stored_state_still_streams(name):
+    stream, rows = kilnc.load(STORED / name).stream(), TABLE[None]
+    for count, (start, end) in enumerate([(0, 9), (9, 10)]):
+        feeds = {"x": rows[:, start:end], "count": np.float32([count])}
+        expected, *_ = reference(
+            stateful_model(), feeds | {f"past_{y}": rows[:, :start] for y in "kv"}
+        )
+        assert_close(stream.run({"x": feeds["x"]})["y"], expected)
+
+
+@pytest.mark.parametrize("name", ["format3.plan.json"])
+def test_a_stored_plan_still_narrows(name):
+    proto, weights = planned_model()
+    result = kilnc.compress(proto, plan=STORED / name)
+    assert result.plan == json.loads((STORED / name).read_text())
+    (ours,) = kilnc.compile(result.model).run({"x": TABLE}).values()
+    assert_close(ours, TABLE @ weights @ weights.T, tolerance=0.02)

@@ -43,3 +43,14 @@ def test_a_count_from_data_and_empty_inputs(target):
     shapes = (1, 1), (1, 100), (3, 33), (2, 0)
     feeds = ({"x": normal(random, *shape).round(1)} for shape in shapes)
     assert_matches_reference(proto, *feeds, backends=["native"], target=target)
+
+
+@pytest.mark.parametrize("levels", [3, 10**6])
+@pytest.mark.parametrize("overlap", [0.01, 0.6])
+def test_boxes_are_sorted_in_as_many_batches_as_the_quota_needs(overlap, levels):
+    b, own = Builder(), np.random.default_rng(0)
+    boxes, scores = b.input("boxes", (1, "n", 4)), b.input("scores", (1, 2, "n"))
+    model = b.model(b.NonMaxSuppression(boxes, scores, [30], np.float32([overlap])))
+    feeds = {"boxes": own.random((1, 3000, 4), np.float32)}
+    feeds["scores"] = np.float32(own.integers(levels, size=(1, 2, 3000)))
+    assert_matches_reference(model, feeds, backends=["native"])
