@@ -91,12 +91,12 @@ def rates(generate: Generate, ids: list[int]) -> tuple[float, float]:
     return len(ids) / (first - start), TOKENS / (time.perf_counter() - first)
 
 
-def bandwidth_meter(threads: int, size: int) -> Callable[[], float]:
-    """Gives the bytes a second at which a plain sum reads `size` bytes."""
-    x = te.placeholder((size >> 16, 1 << 14), "float32")
-    k = te.reduce_axis((0, x.shape[1]))
+def bandwidth_meter(threads: int, weights: memoryview) -> Callable[[], float]:
+    """Gives the bytes a second at which a plain sum reads the very memory of the weights."""
+    data = np.frombuffer(weights[: len(weights) >> 16 << 16], np.int32).reshape(-1, 1 << 14)
+    x, k = te.placeholder(data.shape, "int32"), te.reduce_axis((0, data.shape[1]))
     total = kilnc.build([x, te.compute(x.shape[:1], lambda i: te.sum(x[i, k], k))], threads=threads)
-    data, sums = np.ones(x.shape, np.float32), np.empty(x.shape[:1], np.float32)
+    sums = np.empty(len(data), np.int32)
     return lambda: data.nbytes / time_calls(lambda: total(data, sums), 0.5)
 
 
@@ -109,16 +109,17 @@ def race(name: str, arguments: argparse.Namespace) -> None:
     random = np.random.default_rng(0)
     for generate in contestants.values():
         rates(generate, random.integers(100, 20000, 16).tolist())
-    weights = len(model.natives[0].artifact.sections[-1])
+    weights = model.natives[0].artifact.sections[-1]
+    bandwidth = bandwidth_meter(threads, weights)
     for length in arguments.lengths:
         caches = [x for x in model.inputs if x.name in model.state]
         cached = 2 * (length + TOKENS // 2) * len(caches) * caches[0].shape[1] * MODELS[name].head
-        bandwidth, rounds, shares = bandwidth_meter(threads, weights + cached), [], []
+        rounds, shares = [], []
         for ids in random.integers(100, 20000, (arguments.rounds, length)).tolist():
             rounds.append(
                 [rates(generate, ids) for generate in reversed(contestants.values())][::-1]
             )
-            shares.append((weights + cached) * rounds[-1][0][1] / bandwidth())
+            shares.append((len(weights) + cached) * rounds[-1][0][1] / bandwidth())
         medians, share = np.median(rounds, axis=0), statistics.median(shares)
         prompt, generation = medians[0] / medians[1:].max(axis=0)
         each = (f"{x} {a:.0f}, {b:.1f}" for x, (a, b) in zip(contestants, medians, strict=True))

@@ -131,6 +131,9 @@ def test_a_compiled_file_and_the_builders_settings(generator, folder, tmp_path):
     with pytest.raises(kilnc.ModelError, match=r"no tokenizer\.json"):
         loaded.generate("a")
     shutil.copy(folder / "tokenizer.json", tmp_path)
+    shutil.copy(folder / "tokenizer_config.json", tmp_path)
+    (tmp_path / "genai_config.json").unlink()
+    assert kilnc.TextGenerator(tmp_path).end_tokens == {256}
     assert list(loaded.generate("a", 5)) == list(generator.generate("a", 5))
 
 

@@ -14,7 +14,7 @@ from tests.support.decoders import GROUPS, WORDS, decoder, empty_state, named, t
 from tests.support.models import Builder, assert_close, reference
 
 IDS = np.random.default_rng(0).integers(WORDS, size=(2, 420))
-STEPS = [0, 5, 6, 7, 300, 301, 419, 420]  # The capacity grows twice.
+STEPS = [0, 5, 6, 7, 300, 301, 419, 420]  # The capacity grows on the way.
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["fused", "spelled out"])
@@ -140,7 +140,7 @@ def test_pairs_are_found_by_name(past, present):
     model = named(
         b.model(b.Neg(b.input("input", (2,))), b.Neg(b.input(past, (2,)))), ["output", present]
     )
-    assert state_pairs(model.graph, "auto") == {past: present}
+    assert state_pairs(model, "auto") == {past: present}
 
 
 @pytest.mark.parametrize(

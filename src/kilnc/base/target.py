@@ -109,6 +109,11 @@ class Target:
         """Of a result that stays in the last-level cache beside its inputs."""
         return min(self.level3_bytes, _MAX_OWN_CACHE) * 3 // 8
 
+    @property
+    def converts_for_free(self) -> bool:
+        """Whether widening 16-bit floats takes other ports than multiplying does, as on Zen."""
+        return self.tune.startswith("znver")
+
     def dot(
         self, left: DType, right: DType, result: DType, matrix: bool = False
     ) -> DotInstruction | None:

@@ -93,9 +93,7 @@ class Job:
                 source = declarations.corrected(original, given, examples or {}, pinned)
         job = partial(Job, source, given, pinned=pinned, stamp=original.stamp, at=points)
         job = partial(job, padding=padding, original_metadata=metadata_of(original.proto))
-        job = partial(
-            job, state=state_pairs(source.proto.graph, state), last_position=last_position
-        )
+        job = partial(job, state=state_pairs(source.proto, state), last_position=last_position)
         narrow = [dtypes.uint8, dtypes.int8] * is_quantized(source.proto)
         narrow += [dtypes.bfloat16] * bfloat16
         levels = find_targets(target, thread_count(threads), narrow)

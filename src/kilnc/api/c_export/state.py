@@ -91,7 +91,7 @@ class StateEmitter:
             repr(x := c["output"]["shape"][c["axis"]]): x for c in self._caches
         }.values():
             needed = needed.intrinsic("smax", (value_of(length) + CACHE_SLACK) // CACHE_PANEL + 1)
-        panels = builder.select(needed > old, needed.intrinsic("smax", old * 2), old)
+        panels = builder.select(needed > old, needed * 2, old)
         builder.store(panels, handle.word(self._capacity))
         for number, cache in enumerate(self._caches):
             buffer = handle.word(self._buffers + 2 * number)

@@ -62,7 +62,17 @@ class ModelFolder:
         given = [
             x["eos_token_id"] for x in self._model_settings if x.get("eos_token_id") is not None
         ]
+        if not given and (named := self.special_tokens.get("eos_token")):
+            added = self.settings("tokenizer.json").get("added_tokens", ())
+            return {token["id"] for token in added if token["content"] == named}
         return {token for x in given for token in (x if isinstance(x, list) else [x])}
+
+    @property
+    def special_tokens(self) -> dict[str, str | None]:
+        """Their texts, under names such as `eos_token`."""
+        given = self.settings("tokenizer_config.json").items()
+        tokens = {name: token for name, token in given if name.endswith("_token")}
+        return {name: x.get("content") if isinstance(x, dict) else x for name, x in tokens.items()}
 
     @property
     def context_length(self) -> int | None:

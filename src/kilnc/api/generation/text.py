@@ -37,12 +37,9 @@ class Tokenizer:
         self._tokenizer.no_padding()
 
     @cached_property
-    def _settings(self) -> dict[str, Any]:
-        return self._folder.settings("tokenizer_config.json")
-
-    @cached_property
     def chat_template(self) -> str | None:
-        given = self._folder.text("chat_template.jinja") or self._settings.get("chat_template")
+        settings = self._folder.settings("tokenizer_config.json")
+        given = self._folder.text("chat_template.jinja") or settings.get("chat_template")
         if isinstance(given, list):
             return {x["name"]: x["template"] for x in given}.get("default")
         return given
@@ -92,9 +89,7 @@ class Tokenizer:
             "raise_exception": _refuse,
             "strftime_now": datetime.now().strftime,
         }
-        for name, token in self._settings.items():
-            if name.endswith("_token"):
-                names[name] = token.get("content") if isinstance(token, dict) else token
+        names |= {name: text for name, text in self._folder.special_tokens.items() if text}
         try:
             template = environment.from_string(self.chat_template)
             return str(template.render(names, messages=messages, add_generation_prompt=True))

@@ -49,7 +49,7 @@ def grow_in_place(graph: Graph, state: Mapping[str, str]) -> tuple[Graph, list[C
     caches, updates, new = list[Cache](), list[Node](), dict[Node, Node]()
     for past in (x for x in graph.inputs if state.get(x.name) in graph.outputs):
         present = graph.outputs[name := state[past.name]]
-        if not (grown := _growth(past, present, graph)) or grown in new:
+        if not (grown := _growth(past, present, graph)) or [*state.values()].count(name) > 1:
             continue
         # Where activations are rounded to 8 bits anyway, 16 are plenty for keys and values.
         dtype = dtypes.float16 if is_rounded and past.dtype is dtypes.float32 else past.dtype

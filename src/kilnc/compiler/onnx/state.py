@@ -13,6 +13,7 @@ from kilnc.base.errors import InputError, unknown
 from kilnc.compiler.graph.nodes import Graph
 from kilnc.compiler.onnx.builders import sliced
 from kilnc.compiler.onnx.inputs import declared_shape
+from kilnc.compiler.onnx.protos import required_inputs
 
 # Words that say which side of a call a tensor is on.
 _SIDES = re.compile(
@@ -20,9 +21,10 @@ _SIDES = re.compile(
 )
 
 
-def state_pairs(graph: onnx.GraphProto, state: Mapping[str, str] | str | None) -> dict[str, str]:
+def state_pairs(model: onnx.ModelProto, state: Mapping[str, str] | str | None) -> dict[str, str]:
     """Each state input's name, with that of the output that is fed back to it."""
-    inputs, outputs = ({info.name: info for info in infos} for infos in (graph.input, graph.output))
+    sides = required_inputs(model), model.graph.output
+    inputs, outputs = ({info.name: info for info in infos} for infos in sides)
     if state is None:
         return {}
     if state == "auto":

@@ -34,9 +34,9 @@ def text_feeds(
     """Each line is a sample. A decoder with a KV cache gets windows of the whole text instead."""
     if callable(processor):
         return (processor(line.strip()) for line in _lines(path) if line.strip())
-    graph, state = network.source.proto.graph, dict[str, str]()
+    state: dict[str, str] = {}
     with suppress(InputError):
-        state = state_pairs(graph, "auto")
+        state = state_pairs(network.source.proto, "auto")
     names = [info.name for info in required_inputs(network.source.proto)]
     if unknown := [name for name in names if name not in {*_INPUTS, *state}]:
         raise InputError(

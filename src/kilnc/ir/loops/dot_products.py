@@ -52,6 +52,7 @@ def _word(element: te.Expr, part: Variable, count: int) -> te.Expr:
         if buffer.scope is not Scope.REGISTER and element.dtype is not dtypes.bool_:
             return te.Load(buffer, (dims.substitute(offset, {part: 0}),), dtypes.uint32)
     is_cast = isinstance(element, te.Apply) and element.operation == "cast"
+    is_cast = is_cast and element.dtype.is_integer and element.children[0].dtype is dtypes.uint32
     fields = _bit_fields(element.children[0], part, element.dtype.bits) if is_cast else None
     if fields is not None:
         return fields

@@ -69,7 +69,7 @@ class _Buffers:
         """The capacity doubles, so that copying takes a constant time per token on average."""
         if (needed := -(-(length + CACHE_SLACK) // CACHE_PANEL)) <= self.panels:
             return
-        panels = max(needed, 2 * self.panels)
+        panels = 2 * needed
         grown = [cache.allocate(shapes[cache.kind], panels) for cache in self.caches]
         for cache, array in zip(self.caches, grown if self.arrays else (), strict=False):
             used = along(cache.axis, 0, -(-self.shapes[cache.kind][cache.axis] // CACHE_PANEL))

@@ -45,7 +45,8 @@ def store_in_panels(gemm: Gemm, decoder: Stage, width: int) -> None:
 def decodes_panels(gemm: Gemm, tile: RegisterTile) -> bool:
     """Whether to decode into a buffer, and not in registers."""
     is_many = gemm.extent(gemm.rows) >= costs.MIN_DECODED_TILES * tile.rows
-    return gemm.builder.decide(f"{gemm.sums.name}.decode_panels", is_many)
+    is_free = gemm.builder.target.converts_for_free and codes_per_word(gemm.decoder) == 1
+    return gemm.builder.decide(f"{gemm.sums.name}.decode_panels", is_many and not is_free)
 
 
 def nest_decoder(gemm: Gemm, decoder: Stage, site: Loop) -> None:
