@@ -12,7 +12,7 @@ from kilnc.compiler.schedule.sketches.builder import ScheduleBuilder, SpecialCas
 
 
 def ask_for_short_rows(builder: ScheduleBuilder) -> None:
-    """Not where `at` or the axis's role says that it is long, nor for a contraction."""
+    """Not for a contraction, which has the most code."""
     definition = builder.definition
     if any(stage.factors for stage in builder.nest.stages):
         return
@@ -21,7 +21,7 @@ def ask_for_short_rows(builder: ScheduleBuilder) -> None:
         order = definition.layouts[tensor.name].tag.order
         *rows, last = [tensor.shape[axis] for axis in order if tensor.shape[axis] != 1] or [1]
         match dims.symbols([last]):
-            case [short] if rows and short.typical <= costs.MANY_ROWS:
+            case [short] if rows and _may_be_short(short):
                 sizes = {x.name: 4 * costs.MANY_ROWS for x in dims.symbols(rows)}
                 when = dims.at_least(costs.SHORT_ROW, short.dim)
                 when &= dims.at_least(dims.product(rows), costs.MANY_ROWS)
@@ -29,6 +29,11 @@ def ask_for_short_rows(builder: ScheduleBuilder) -> None:
                     case = SpecialCase(when, sizes | {short.name: costs.SHORT_ROW}, short)
                     builder.special_cases.append(case)
                 return
+
+
+def _may_be_short(size: dims.Symbol) -> bool:
+    """An input's own dimension, unless `at` or its role says that it is long."""
+    return size.name.isidentifier() and size.typical <= costs.MANY_ROWS
 
 
 def is_short(builder: ScheduleBuilder, extent: dims.Dim) -> bool:
