@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
+from onnx.helper import make_attribute
 
 import kilnc
 from kilnc.compiler import ops
@@ -49,6 +50,23 @@ def test_a_stream_gives_what_one_long_call_does(language_model, tmp_path):
         assert_close(actual, logits[:, start:end], 1e-4)
     for actual, expected in zip(stream.state.values(), presents, strict=True):
         assert_close(actual, expected, 1e-4)
+
+
+def test_a_cache_that_would_evict_grows_as_state():
+    def with_attributes(**attributes):
+        proto = decoder()
+        for node in (x for x in proto.graph.node if x.op_type == "GroupQueryAttention"):
+            node.attribute.extend(itertools.starmap(make_attribute, attributes.items()))
+        return proto
+
+    evicting = with_attributes(local_window_size=4, sliding_window_cache=1)
+    logits, *_ = expected_outputs(with_attributes(local_window_size=4), IDS[:, :20])
+    stream = kilnc.compile(evicting, state="auto", backends=["native"]).stream()
+    for start, end in itertools.pairwise([0, 9, 10, 20]):
+        (actual,) = stream.run(token_feeds(IDS[:, :end], start)).values()
+        assert_close(actual, logits[:, start:end], 1e-4)
+    with pytest.raises(kilnc.UnsupportedError, match="set `state`"):
+        kilnc.compile(evicting, backends=["native"])
 
 
 def test_the_cache_is_never_copied_and_its_keys_are_read_once(language_model):

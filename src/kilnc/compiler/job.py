@@ -29,7 +29,7 @@ from kilnc.compiler.onnx import (
 from kilnc.compiler.onnx.inputs import Shapes, checked_points, checked_shapes
 from kilnc.compiler.onnx.protos import metadata_of
 from kilnc.compiler.onnx.scalar_inputs import scalars_or_vectors
-from kilnc.compiler.onnx.state import state_pairs, with_last_position
+from kilnc.compiler.onnx.state import state_pairs, with_last_position, without_eviction
 from kilnc.compiler.onnx.typical_sizes import typical_sizes
 from kilnc.compiler.records import UNTUNED, RecordsPath, Winners
 from kilnc.runtime.arguments.pinned import Pinned, pinned_entries
@@ -91,9 +91,10 @@ class Job:
         if not is_region:
             with compiling(), _as_kiln_errors(original.label):
                 source = declarations.corrected(original, given, examples or {}, pinned)
+        source = without_eviction(source, pairs := state_pairs(source.proto, state))
         job = partial(Job, source, given, pinned=pinned, stamp=original.stamp, at=points)
         job = partial(job, padding=padding, original_metadata=metadata_of(original.proto))
-        job = partial(job, state=state_pairs(source.proto, state), last_position=last_position)
+        job = partial(job, state=pairs, last_position=last_position)
         narrow = [dtypes.uint8, dtypes.int8] * is_quantized(source.proto)
         narrow += [dtypes.bfloat16] * bfloat16
         levels = find_targets(target, thread_count(threads), narrow)

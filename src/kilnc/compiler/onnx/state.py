@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from copy import deepcopy
 from dataclasses import replace
 
 import onnx
@@ -14,6 +15,7 @@ from kilnc.compiler.graph.nodes import Graph
 from kilnc.compiler.onnx.builders import sliced
 from kilnc.compiler.onnx.inputs import declared_shape
 from kilnc.compiler.onnx.protos import required_inputs
+from kilnc.compiler.onnx.source import SourceModel
 
 # Words that say which side of a call a tensor is on.
 _SIDES = re.compile(
@@ -50,6 +52,20 @@ def state_pairs(model: onnx.ModelProto, state: Mapping[str, str] | str | None) -
                 "their types or shapes differ."
             )
     return dict(state)
+
+
+def without_eviction(source: SourceModel, state: Collection[str]) -> SourceModel:
+    """A stream's cache grows, so windowed attention need not evict from it. Its mask remains."""
+
+    def evicting(proto: onnx.ModelProto) -> list[onnx.AttributeProto]:
+        nodes = (node for node in proto.graph.node if any(name in state for name in node.input))
+        return [x for node in nodes for x in node.attribute if x.name == "sliding_window_cache"]
+
+    if not evicting(source.proto):
+        return source
+    for attribute in evicting(proto := deepcopy(source.proto)):
+        attribute.i = 0
+    return replace(source, proto=proto)
 
 
 def _stem(name: str, is_final: bool = False) -> str:

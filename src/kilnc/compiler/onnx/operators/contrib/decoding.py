@@ -152,10 +152,10 @@ def group_query_attention(
     v_quant_type: str = "NONE",
 ) -> list[Node]:
     """Each row of the batch has its own length so far, and its new keys go after that many."""
-    if key_scale or value_scale or sliding_window_cache or query_lengths:
-        raise UnsupportedError(
-            "kilnc does not support quantized caches, `sliding_window_cache` or `query_seqlens`."
-        )
+    if key_scale or value_scale or query_lengths:
+        raise UnsupportedError("kilnc does not support quantized caches or `query_seqlens`.")
+    if sliding_window_cache:
+        raise UnsupportedError("With `sliding_window_cache`, the cache must be state: set `state`.")
     if kv_num_heads < 1 or num_heads < 1 or num_heads % kv_num_heads:
         raise ModelError(f"{num_heads} heads of queries cannot share {kv_num_heads} of keys.")
     (batch, length, _), dtype = query.shape, query.dtype
