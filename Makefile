@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Tests run side by side, where threads that spin would starve one another.
 SHARING := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1
 
-.PHONY: demo test export race race-applications race-operators race-attention race-padding race-generation race-int8 race-kernels race-reorders race-tuner race-pruned race-sizes race-published race-startup race-partitions race-serving race-gpu clients same-code fuzz pretrain clean
+.PHONY: demo test export race race-applications race-operators race-attention race-padding race-generation race-int8 race-mobile race-kernels race-reorders race-tuner race-pruned race-sizes race-published race-startup race-partitions race-serving race-gpu clients same-code fuzz pretrain clean
 
 demo: $(VENV)/.product
 	$(BIN)/kilnc demo
@@ -41,6 +41,9 @@ race-generation: $(VENV)/.peers
 
 race-int8: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/int8.py $(ARGS)
+
+race-mobile: $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/mobile_int8.py $(ARGS)
 
 race-pruned: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/pruning.py $(ARGS)

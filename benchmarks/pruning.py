@@ -18,6 +18,8 @@ from kilnc.measure.accuracy import TOLERANCES, relative_error
 from kilnc.measure.peers import start_peer
 from kilnc.measure.timer import ROUNDS, benchmark
 
+BUDGETS = "max_drop", "max_latency", "max_size", "min_speedup"
+
 
 def compiled(model: object, feeds: dict, arguments: argparse.Namespace) -> kilnc.Model:
     shapes = {name: array.shape for name, array in feeds.items()}
@@ -55,7 +57,8 @@ def score_stages(arguments: argparse.Namespace) -> None:
     from tasks import load_task, training_sentences
 
     (entry,) = select(arguments.models or ["distilbert"])
-    path, task = entry.path(arguments.folder, symbolic=True), load_task(entry, arguments.data)
+    path = entry.path(arguments.folder, symbolic=True)
+    task = load_task(entry, arguments.data, every=2)
     data = task.calibration if entry.sample else training_sentences(entry, arguments.data)
     data, feeds = data[: arguments.samples], entry.feeds()
     whole, seconds = compiled(path, feeds, arguments), 0.0
@@ -69,11 +72,13 @@ def score_stages(arguments: argparse.Namespace) -> None:
     if arguments.distill:
         stages["distilled"] = {"quantize": False, "distill": True, "config": arguments.config}
     stages["quantized"] = list(stages.values())[-1] | {"quantize": True}
-    if arguments.max_drop is not None or arguments.max_latency:
-        budget = {"max_drop": arguments.max_drop, "max_latency": arguments.max_latency}
-        stages = {"searched": {"prune": "auto", **budget}}
+    if budget := {key: x for key in BUDGETS if (x := getattr(arguments, key)) is not None}:
+        budget |= {"prune": "auto", "score_data": data[::5], "quantize": not arguments.no_quantize}
+        data = [feeds for number, feeds in enumerate(data) if number % 5]
+        stages = {"searched": stages["quantized"] | budget}
     with tempfile.TemporaryDirectory() as folder:
-        usual = {"prune": arguments.density, "checkpoints": arguments.checkpoints or folder}
+        usual = {"prune": arguments.density, "blocks": arguments.blocks}
+        usual["checkpoints"] = arguments.checkpoints or folder
         for stage, options in stages.items():
             start = time.perf_counter()
             result = kilnc.compress(path, data, threads=arguments.threads, **usual | options)
@@ -83,6 +88,8 @@ def score_stages(arguments: argparse.Namespace) -> None:
             print(
                 f"| {stage} | {seconds / 60:.1f} | {points(small):.2f} | {gain:.2f} |", flush=True
             )
+    if arguments.output:
+        result.save(arguments.output)
     if "searched" in stages:
         print("", *result.report["trials"], sep="\n")
 
@@ -92,11 +99,14 @@ def main() -> None:
     parser.add_argument("models", nargs="*", help="default: the whole suite")
     parser.add_argument("--data", type=Path, help="score a model (DistilBERT); see tasks.py")
     parser.add_argument("--samples", type=int, help="training samples; default: all")
-    parser.add_argument("--max-drop", type=float, help="search for densities within this drop")
-    parser.add_argument("--max-latency", type=float, help="search within this latency, in seconds")
+    for key in BUDGETS:
+        parser.add_argument(f"--{key.replace('_', '-')}", type=float, help="as for kilnc.compress")
+    parser.add_argument("--no-quantize", action="store_true", help="search without int8")
     parser.add_argument("--density", type=float, default=0.75)
+    parser.add_argument("--blocks", type=float, help="the share of residual blocks to keep")
     parser.add_argument("--distill", action="store_true")
     parser.add_argument("--config", type=Path, help="the distiller's configuration")
+    parser.add_argument("--output", type=Path, help="save the last stage's model")
     parser.add_argument("--checkpoints", type=Path)
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER)
     parser.add_argument("--threads", type=int, default=2)

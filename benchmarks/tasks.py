@@ -35,9 +35,10 @@ class Task:
     score: Callable[[Run], float]  # In percentage points.
 
 
-def load_task(model: Model, folder: Path) -> Task:
+def load_task(model: Model, folder: Path, every: int = 8) -> Task:
+    """Of the photos, one in `every` calibrates."""
     if model.sample:
-        return _images(folder)
+        return _images(folder, every)
     return (
         _sentiment(model, folder) if "Classif" in model.architecture else _similarity(model, folder)
     )
@@ -47,7 +48,7 @@ def _top1(run: Run, samples: Iterable[tuple[Feeds, int]]) -> float:
     return 100 * float(np.mean([run(feeds).argmax() == label for feeds, label in samples]))
 
 
-def _images(folder: Path) -> Task:
+def _images(folder: Path, every: int) -> Task:
     def read(paths: list[Path]) -> Iterator[tuple[Feeds, int]]:
         for path in paths:
             pixels = np.asarray(Image.open(path).convert("RGB")) / 255
@@ -58,8 +59,8 @@ def _images(folder: Path) -> Task:
     paths = sorted((folder / "imagenet").glob("*.jpg"))
     if not paths:
         raise SystemExit(f"There are no photos in {folder / 'imagenet'}.")
-    scored = [path for number, path in enumerate(paths) if number % 8]
-    calibration = [feeds for feeds, _ in read(paths[::8])]
+    scored = [path for number, path in enumerate(paths) if number % every]
+    calibration = [feeds for feeds, _ in read(paths[::every])]
     return Task("top-1", calibration, lambda run: _top1(run, read(scored)))
 
 

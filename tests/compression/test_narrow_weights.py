@@ -85,6 +85,10 @@ def test_strategies_choose_by_layer():
 def test_a_language_model_from_text(tmp_path):
     folder, text = write_folder(tmp_path, proto := decoder()), tmp_path / "text.TXT"
     text.write_text("The quick brown fox.\r\n" * 60, "utf-8-sig")
+    with pytest.raises(kilnc.InputError, match="BOM"):  # transformers refuses one in its files.
+        kilnc.compress(folder / "model.onnx", text, weights="int8")
+    settings = folder / "tokenizer_config.json"
+    settings.write_text(settings.read_text("utf-8-sig"))
     result = kilnc.compress(folder / "model.onnx", text, weights="int8")
     assert (
         sum(
@@ -100,11 +104,11 @@ def test_a_language_model_from_text(tmp_path):
         assert_close(
             stream.run(token_feeds(ids[:, :end], start))["logits"], expected[:, start:end], 0.1
         )
+    with pytest.raises(kilnc.InputError, match=r"no tokenizer"):
+        kilnc.compress(proto, text, weights="int4")
     text.write_text("é", "utf-16")
     with pytest.raises(kilnc.InputError, match="not in UTF-8"):
         kilnc.compress(folder / "model.onnx", text, weights="int4")
-    with pytest.raises(kilnc.InputError, match=r"no tokenizer\.json"):
-        kilnc.compress(proto, text, weights="int4")
 
 
 @pytest.mark.parametrize(

@@ -103,7 +103,10 @@ def write_folder(folder, model, name="model.onnx"):
     onnx.save(model, path)
     tokenizer.save(str(folder / "tokenizer.json"))
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}>"
-    settings = {"chat_template": template, "eos_token": {"content": "<end>"}}
+    settings = {
+        "chat_template": template,
+        "eos_token": {"__type": "AddedToken", "content": "<end>"},
+    }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings), "utf-8-sig")
     config = {"eos_token_id": [256], "max_position_embeddings": CONTEXT}
     (folder / "config.json").write_text(json.dumps(config))

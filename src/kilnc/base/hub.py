@@ -14,6 +14,10 @@ def is_remote(location: str) -> bool:
     return location.lower().startswith(HUB)
 
 
+def repository_of(address: str) -> str:
+    return _parse(HUB + address[len(HUB) :])[0]
+
+
 def local_path(location: str) -> Path:
     return download(location) if is_remote(location) else Path(location).expanduser()
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -13,12 +12,15 @@ import onnx
 
 from kilnc.base.errors import KilnWarning, brief
 from kilnc.base.progress import Progress
+from kilnc.base.target import Target, find_target
 from kilnc.compiler.onnx import SourceModel
 from kilnc.compression.config.configuration import Configuration
 from kilnc.compression.config.methods import PRUNER, QUANTIZER
+from kilnc.compression.config.rules import Rule
 from kilnc.compression.data.samples import Samples
 from kilnc.compression.distill.distiller import Distiller
 from kilnc.compression.evaluate.accuracy import Scorer
+from kilnc.compression.evaluate.agreement import Comparison, compare
 from kilnc.compression.graph.execution import compile_model
 from kilnc.compression.graph.network import Network
 from kilnc.compression.narrow.writer import narrow_model
@@ -30,10 +32,8 @@ from kilnc.compression.storage.checkpoints import Checkpoints, StageResult
 from kilnc.compression.storage.onnx_files import MAX_FILE_BYTES, stored_bytes
 from kilnc.compression.storage.plans import PrunerPlan, QuantizerPlan, WeightFormat
 from kilnc.measure import timer
-from kilnc.measure.accuracy import relative_error
 from kilnc.runtime import NativeModel
 
-_CHECKED_BATCHES = 8
 _TIMED_ROUNDS = 5
 
 
@@ -50,10 +50,13 @@ class Pipeline:
     scored: Samples | None  # To measure accuracy on.
     progress: Progress
     checkpoints: Checkpoints
+    targets: Sequence[Target]  # The ISA levels that will serve the model, the weakest last.
+    agreement: Rule | None = None  # By default it depends on the outputs.
     scorer: Scorer | None = None
     report: dict[str, Any] = field(default_factory=dict)
     models: dict[str, NativeModel] = field(default_factory=dict)  # By stage.
     stages: dict[str, dict[str, Any]] = field(default_factory=dict)  # Each one's row in the report.
+    comparison: Comparison | None = None  # Of the last stage.
 
     @property
     def any_samples(self) -> Samples:
@@ -67,7 +70,11 @@ class Pipeline:
 
     def compile(self, source: SourceModel) -> NativeModel:
         self.progress("Compiling", 0, 1)
-        return compile_model(source, self.any_samples.shapes, self.network.threads)
+        level = next((x.name for x in reversed(self.targets) if not x.missing_features()), "host")
+        return compile_model(source, self.any_samples.shapes, self.network.threads, target=level)
+
+    def compare(self, model: NativeModel, reference: NativeModel, samples: Samples) -> Comparison:
+        return compare(model, reference, samples, self.agreement, self.progress)
 
     def network_of(self, proto: onnx.ModelProto) -> Network:
         shapes = self.any_samples.shapes if self.samples or self.scored else None
@@ -83,18 +90,24 @@ class Pipeline:
 
         def run() -> StageResult:
             chosen = plan or pruner.plan()
-            is_requested = pruner.density < 1 or self.configuration.has(PRUNER)
-            if is_requested and not (plan or chosen.groups):
+            is_requested = min(pruner.density, pruner.block_share) < 1 or self.configuration.has(
+                PRUNER
+            )
+            if is_requested and not plan and chosen.is_empty:
                 raise pruner.nothing_to_prune()
             return pruner.apply(chosen), {"plan": chosen.model_dump()}
 
-        return self.checkpoints.keyed_by(plan or pruner.explanation()).resume_or_run("pruned", run)
+        options = pruner.block_share, pruner.lanes
+        is_usual = options == (1, find_target().lanes)
+        settings = pruner.explanation() if is_usual else (pruner.explanation(), options)
+        return self.checkpoints.keyed_by(plan or settings).resume_or_run("pruned", run)
 
     def prune(self, pruner: Pruner, plan: PrunerPlan | None) -> tuple[onnx.ModelProto, PrunerPlan]:
         proto, details = self.apply_pruner(pruner, plan)
         plan = PrunerPlan(**details.pop("plan"))
         self.checkpoints = self.checkpoints.keyed_by(plan)
         self.report["pruned_groups"] = {k: [len(x.kept), x.units] for k, x in plan.groups.items()}
+        self.report["dropped_blocks"] = plan.blocks or []
         _run_onnx_checker(proto)
         self._record("pruned", proto, **details)
         return proto, plan
@@ -109,8 +122,11 @@ class Pipeline:
 
     def calibrate(self, network: Network) -> QuantizerPlan:
         assert self.samples is not None
-        qconfigs = QConfigMapping(network, self.configuration.strategies(QUANTIZER))
-        return calibrate(qconfigs, self.samples, self.progress)
+        return calibrate(self.qconfigs(network), self.samples, self.progress)
+
+    def qconfigs(self, network: Network, in_float: Collection[str] = ()) -> QConfigMapping:
+        strategies = self.configuration.strategies(QUANTIZER)
+        return QConfigMapping(network, strategies, self.targets, in_float)
 
     def quantize(self, network: Network, plan: QuantizerPlan) -> onnx.ModelProto:
         self.checkpoints = self.checkpoints.keyed_by(plan)
@@ -128,9 +144,8 @@ class Pipeline:
         row = self.stages[name] = {"stage": name, "bytes": stored_bytes(source), **details}
         if samples := self.scored or self.samples:
             model = self.models[name] = self.compile(source)
-            few, pair = samples.at_most(_CHECKED_BATCHES), (model, self.original)
-            outputs = ([list(x.run(batch.feeds).values()) for x in pair] for batch in few)
-            row["output_error"] = math.fsum(relative_error(*both) for both in outputs) / len(few)
+            self.comparison = comparison = self.compare(model, self.original, samples)
+            row |= {"output_error": comparison.error, "agreement": comparison.agreement}
             if self.scorer:
                 row["drop"] = self.scorer.drop(model)
 

@@ -14,12 +14,14 @@ import onnx
 
 from kilnc.base.errors import ArtifactError, BudgetError, KilnWarning
 from kilnc.compiler.onnx import SourceModel
+from kilnc.compression.evaluate.agreement import Comparison
 from kilnc.compression.pipeline import Pipeline
 from kilnc.compression.search.greedy import Budget, Trial
 from kilnc.compression.storage.onnx_files import save_model, stored_bytes, write_file
 from kilnc.compression.storage.plans import Plan, format_plan
 
-_MAX_PLAUSIBLE_ERROR = 0.3  # A larger relative error in the outputs gets a warning.
+# A result beyond any of these gets a warning.
+_MAX_ERROR, _MIN_AGREEMENT, _MIN_SPEEDUP = 0.3, 0.97, 1.03
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -56,11 +58,15 @@ def build_result(
     report["quantized_nodes"] = len(plan.quantizer.nodes if plan.quantizer else plan.weights or ())
     report["bytes"] = {"before": stored_bytes(pipeline.source), "after": stages[-1]["bytes"]}
     report["stages"] = stages
-    if (error := stages[-1].get("output_error")) is not None:
-        report["output_error"] = error
-        if not error <= _MAX_PLAUSIBLE_ERROR:
-            advice = ("Prune less, distil," if plan.pruner else "Track it,") + " or set `max_drop`."
-            message = f"The compressed model's outputs are {error:.0%} off. {advice}"
+    if comparison := pipeline.comparison:
+        report |= _comparison_entries(comparison, pipeline)
+        if not (comparison.error <= _MAX_ERROR and comparison.agreement >= _MIN_AGREEMENT):
+            advice = "Prune less, distil," if plan.pruner else "Track it,"
+            message = (
+                f"The compressed model's outputs are {comparison.error:.1%} off, and their "
+                f"agreement with the original's is only {comparison.agreement:.1%}. "
+                f"{advice} or set `max_drop`."
+            )
             warnings.warn(message, KilnWarning, stacklevel=3)
     if scorer := pipeline.scorer:
         report["accuracy"] = {
@@ -74,6 +80,18 @@ def build_result(
     return Compressed(proto, plan.to_json(), explanation, _source=pipeline.source, _measure=measure)
 
 
+def _comparison_entries(comparison: Comparison, pipeline: Pipeline) -> dict[str, Any]:
+    return {
+        "output_error": comparison.error,
+        "agreement": comparison.agreement,
+        "agreement_measure": comparison.measure,
+        "worst_sample": {"name": comparison.worst_sample, "error": comparison.worst_error},
+        "samples": comparison.samples,
+        "available_samples": (pipeline.scored or pipeline.any_samples).count,
+        "samples_calibrated": pipeline.scored is None,
+    }
+
+
 def _report_with_latency(pipeline: Pipeline) -> dict[str, Any]:
     if not pipeline.models:
         return pipeline.report
@@ -82,7 +100,11 @@ def _report_with_latency(pipeline: Pipeline) -> dict[str, Any]:
         row["seconds"] = timings.seconds(stage)
     *_, last = pipeline.stages
     seconds = {"before": timings.seconds("before"), "after": timings.seconds(last)}
-    return {**pipeline.report, "seconds": seconds, "speedup": timings.speedup(last, "before")}
+    speedup, level = timings.speedup(last, "before"), pipeline.models[last].variant["target"]
+    if speedup < _MIN_SPEEDUP:
+        message = f"The compressed model is no faster on this CPU ({level}): {speedup:.2f}x."
+        warnings.warn(message, KilnWarning, stacklevel=4)
+    return {**pipeline.report, "seconds": seconds, "speedup": speedup, "timed_on": level}
 
 
 def enforce_budget(
@@ -95,6 +117,7 @@ def enforce_budget(
     accuracy["met"] = budget.drop is None or accuracy["drop"] <= budget.drop
     if best and best.usage(budget) > 1:
         cost = f"{best.seconds * 1e3:.3g} ms and {best.size / 1e6:.3g} MB"
+        cost += f", and is {best.speedup:.2f} times as fast" * bool(budget.speedup)
         raise BudgetError(f"The budget cannot be met. The nearest model takes {cost}.", result)
     if not accuracy["met"]:
         kept = len(report.get("kept_in_float", ()))

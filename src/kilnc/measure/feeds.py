@@ -1,25 +1,17 @@
-"""Inputs to time a model on: from an .npz file, or made up."""
+"""Made-up inputs to time a model on."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from kilnc.base import dims
 from kilnc.base.dtypes import Array
 from kilnc.base.errors import InputError
-from kilnc.base.npz import read_arrays
 from kilnc.runtime import Model, TensorSpec
 from kilnc.runtime.arguments.dimensions import bind_dimensions
 from kilnc.runtime.arguments.inputs import check_names
-
-
-def feeds_for(
-    model: Model, path: Path | None, shapes: Mapping[str, Sequence[int]]
-) -> dict[str, Array]:
-    return made_up_feeds(model, shapes) if path is None else read_arrays(path)
 
 
 def made_up_feeds(model: Model, shapes: Mapping[str, Sequence[int]]) -> dict[str, Array]:

@@ -5,13 +5,17 @@ import onnx
 from kilnc.compiler.onnx import read_source
 from kilnc.compression.data.batching import unpadded
 from kilnc.compression.data.reader import read_samples
+from kilnc.compression.data.signature import Signature
 from kilnc.compression.graph.network import Network
 from tests.support.networks import encoder, reseed, tokens
 
 
 def test_padding_is_taken_off_only_where_that_changes_no_answer():
     def lengths(proto):
-        samples = unpadded(read_samples([data], proto), Network(read_source(proto), 1))
+        samples = unpadded(
+            read_samples([data], Signature.of_source(read_source(proto))),
+            Network(read_source(proto), 1),
+        )
         return [batch.feeds["input_ids"].shape[1] for batch in samples]
 
     reseed()

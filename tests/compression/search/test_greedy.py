@@ -44,5 +44,7 @@ def test_a_search_keeps_an_accuracy_budget_or_says_that_it_cannot():
     with pytest.raises(kilnc.BudgetError, match="nearest model takes") as caught:
         kilnc.compress(PERCEPTRON, DATA, max_latency=1e-9)
     assert caught.value.result.plan["pruner"]["groups"]
+    with pytest.raises(kilnc.BudgetError, match="times as fast"):
+        kilnc.compress(PERCEPTRON, DATA, min_speedup=1e9)
     with pytest.raises(kilnc.ConfigurationError, match="needs a budget"):
         kilnc.compress(PERCEPTRON, DATA, prune="auto")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kilnc
+from kilnc.compression.data.samples import Samples
 from kilnc.compression.search.mixed_precision import fewest_in_float
 from tests.support.models import (
     Builder,
@@ -25,6 +26,7 @@ reseed()
 NETWORK = fragile_network()
 DATA = {"x": normal(np.random.default_rng(0), 400, 32)}
 LABELS = reference(NETWORK, DATA)[0].argmax(1)
+HELD_OUT = np.isin(range(400), list(Samples(range(400).__iter__, 400, {}).halves()[1]))
 
 pytestmark = pytest.mark.filterwarnings("ignore:The compressed model's outputs")
 
@@ -47,12 +49,20 @@ def test_only_the_sensitive_layer_stays_in_float(labels, metric, measure):
     assert result.report["kept_in_float"] == ["fragile"]
     assert list(result.plan["quantizer"]["nodes"]) == ["first", "last"]
     assert measure in accuracy["measure"] and accuracy["samples"] == 200 and accuracy["drop"] <= 5
-    outputs = kilnc.compile(result.model).run({"x": DATA["x"][1::2]})
-    assert accuracy["after"] == pytest.approx(100 * hits(outputs, LABELS[1::2]))
+    outputs = kilnc.compile(result.model).run({"x": DATA["x"][HELD_OUT]})
+    assert accuracy["after"] == pytest.approx(100 * hits(outputs, LABELS[HELD_OUT]))
+
+
+def test_a_layer_that_stands_out_stays_in_float_with_no_budget():
+    assert kilnc.compress(NETWORK, DATA).report["kept_in_float"] == ["fragile"]
+
+
+def test_both_halves_have_both_kinds_of_alternating_data():
+    assert 80 < HELD_OUT[::2].sum() < 120 and HELD_OUT.sum() == 200
 
 
 def test_what_scores_does_not_calibrate():
-    louder = {"x": DATA["x"] * np.float32([1, 50] * 200)[:, None]}
+    louder = {"x": DATA["x"] * np.float32(1 + 50 * HELD_OUT)[:, None]}
     plans = (kilnc.compress(NETWORK, data, max_drop=100).plan for data in (DATA, louder))
     assert next(plans) == next(plans)
 

@@ -32,3 +32,18 @@ def test_a_missed_budget_exits_with_1_and_writes_nothing(kilnc, tmp_path):
     assert "reached was 0.00, from 50.00" in kilnc(f"{line} -1", status=1)
     assert not list(tmp_path.glob("small*"))
     assert "1 held-out samples" in kilnc(f"{line} 0")
+
+
+def test_every_command_takes_a_table_and_says_where_its_inputs_came_from(kilnc, tmp_path):
+    (tmp_path / "a.csv").write_text("id;review\n" + "1;good film\n2;a dull one\n" * 2)
+    (tmp_path / "mine.py").write_text(
+        "from tests.support.networks import tokens\ndef feeds(text): return tokens(1, len(text))"
+    )
+    data = "--data a.csv --column review --processor mine.py:feeds"
+    assert "The worst is a.csv, line" in kilnc(f"compress m.onnx {data} -o small.onnx")
+    assert "MatMul" in kilnc(f"track m.onnx small.onnx {data}")
+    for command in "bench m.onnx --rounds 1", "inspect m.onnx --profile":
+        assert "inputs from a.csv" in kilnc(f"{command} {data}")
+        assert "made-up inputs" in kilnc(command)
+    kilnc("inspect m.onnx --html page.html")
+    assert "made-up inputs" in (tmp_path / "page.html").read_text()

@@ -5,35 +5,48 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-import onnx
 
 from kilnc.base import dtypes, npz
 from kilnc.base.dtypes import Array
 from kilnc.base.errors import InputError, KilnWarning, nearest
-from kilnc.compiler.onnx import required_inputs
-from kilnc.compiler.onnx.inputs import declared_shape
-from kilnc.compiler.onnx.source import element_type
-from kilnc.compression.data.samples import Arrays, Batch, Samples, Spool
+from kilnc.base.progress import Progress
+from kilnc.compression.data.files import (
+    FileOptions,
+    check_whole_batches,
+    needs_processor,
+    read_feeds,
+)
+from kilnc.compression.data.samples import LABELS, Arrays, Batch, Samples, Spool
+from kilnc.compression.data.signature import Signature
 from kilnc.runtime import TensorSpec
 from kilnc.runtime.arguments.dimensions import bind_dimensions
 from kilnc.runtime.arguments.inputs import quoted, untyped_view
 
 Data: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | Iterable[Mapping[str, Any]]
 
-LABELS = "labels"
+_OTHER_TABLES = (".json", ".ods", ".parquet", ".xls", ".xlsx")
 
 
-def read_samples(data: Data, proto: onnx.ModelProto) -> Samples:
-    reader = _Reader(proto)
-    source = reader.open(data)
+def read_samples(
+    data: Data,
+    signature: Signature,
+    options: FileOptions | None = None,
+    progress: Progress = lambda *_: None,
+) -> Samples:
+    reader = _Reader(signature)
+    source = reader.open(data, options or FileOptions(), progress)
 
     def read() -> Iterator[Batch]:
-        return (reader.batch(arrays, number) for number, arrays in enumerate(source()))
+        start = 0
+        for arrays in source():
+            yield (batch := reader.batch(arrays, start))
+            start += batch.size
 
     count, labelled = 0, set()
     shapes: dict[str, tuple[int, ...]] = {}
@@ -43,29 +56,32 @@ def read_samples(data: Data, proto: onnx.ModelProto) -> Samples:
         labelled.add(batch.labels is not None)
         for name, array in batch.feeds.items():
             if dtypes.as_dtype(array.dtype).is_float and np.isnan(array).any():
-                raise InputError(f"The data for {name!r} has NaN in {reader.locate(count - 1)}.")
+                raise InputError(f"The data for {name!r} has NaN in {batch.place}.")
     if not count:
-        raise InputError("The data has no samples.")
+        raise InputError(f"{reader.subject} has no samples.")
     if len(labelled) > 1:
         raise InputError(f"Only some of the feeds have {LABELS!r}. Give them to all or to none.")
     return Samples(read, count, shapes)
 
 
 class _Reader:
-    def __init__(self, proto: onnx.ModelProto) -> None:
-        infos = required_inputs(proto)
-        self.types = {info.name: element_type(info.type.tensor_type.elem_type) for info in infos}
-        self.shapes = {info.name: declared_shape(info) for info in infos}
+    def __init__(self, signature: Signature) -> None:
+        self.signature, self.types, self.shapes = signature, signature.types, signature.shapes
         self.step = 0  # Samples per batch, or 0 if the data comes as feeds.
+        self.names: list[str] = []  # Of the samples, if they come from a folder or a table.
+        self.subject = "The data"
 
-    def locate(self, number: int) -> str:
-        if self.step > 1:
-            return f"samples {number * self.step} to {(number + 1) * self.step - 1}"
-        return f"{'sample' if self.step else 'feed'} {number}"
-
-    def open(self, data: Data) -> Callable[[], Iterator[Arrays]]:
-        if isinstance(data, str | os.PathLike):
-            path = Path(data).expanduser()
+    def open(
+        self, data: Data, options: FileOptions, progress: Progress
+    ) -> Callable[[], Iterator[Arrays]]:
+        if not (isinstance(options.max_samples, int) and options.max_samples > 0):
+            raise InputError(f"`max_samples` must be a count, not {options.max_samples!r}.")
+        path = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
+        if path and needs_processor(path):
+            return Spool(self.processed(path, options, progress)).__iter__
+        if path and path.is_file() and path.suffix.lower() in _OTHER_TABLES:
+            raise InputError(f"Cannot read {path}. Save it as .csv, .tsv or .jsonl.")
+        if path:
             shapes = npz.read_shapes(path)
             return self.split(shapes, lambda name: npz.read_slices(path, name, self.step))
         if isinstance(data, Mapping):
@@ -74,12 +90,24 @@ class _Reader:
             return self.split(shapes, lambda name: _slices(whole[name], self.step))
         if not isinstance(data, Iterable) or isinstance(data, np.ndarray | bytes):
             raise InputError(
-                "The data must be an .npz file, a dictionary of arrays, or feeds to iterate over, "
-                f"not {type(data).__name__}. The model's inputs are {quoted(self.types)}."
+                "The data must be a file, a folder, a dictionary of arrays, or feeds to iterate "
+                f"over, not {type(data).__name__}. The model's inputs are {quoted(self.types)}."
             )
         if isinstance(data, Sequence):
             return lambda: map(self.arrays, data)
         return Spool(map(self.arrays, data)).__iter__  # An iterator can be read only once.
+
+    def processed(self, path: Path, options: FileOptions, progress: Progress) -> Iterator[Arrays]:
+        self.step = self.signature.extent(next(iter(self.types), ""), 0) or 1
+        self.subject = str(path)
+        for feeds, names in read_feeds(path, options, self.signature, self.step, progress):
+            self.names += names
+            try:
+                arrays = self.arrays(feeds)
+            except InputError as error:
+                raise InputError(f"The processor does not suit {names[0]}. {error}") from None
+            self.batch(arrays, len(self.names) - len(names))  # A mistake shows at once.
+            yield arrays
 
     def arrays(self, feeds: object) -> Arrays:
         if not isinstance(feeds, Mapping):
@@ -115,11 +143,7 @@ class _Reader:
         bare = {n for n, s in self.shapes.items() if s is not None and len(s) == len(shapes[n]) - 1}
         sizes = (shape[0] for name, shape in self.shapes.items() if shape and name not in bare)
         self.step = step = max([1, *(size for size in sizes if isinstance(size, int))])
-        if 0 < count < step:
-            raise InputError(f"The model's batch size is {step}, but there are {count} samples.")
-        if count % step:
-            message = f"Ignoring the last {count % step} samples: the model's batch size is {step}."
-            warnings.warn(message, KilnWarning, stacklevel=2)
+        check_whole_batches(count, step)
 
         def read() -> Iterator[Arrays]:
             for parts in islice(zip(*map(slices, names), strict=True), count // step):
@@ -128,7 +152,12 @@ class _Reader:
 
         return read
 
-    def batch(self, arrays: Arrays, number: int) -> Batch:
+    def batch(self, arrays: Arrays, start: int) -> Batch:
+        """`start` is the number of its first sample."""
+        size = self.step or next((len(arrays[x]) for x in self.types if arrays[x].ndim), 1)
+        numbers = range(start, start + max(size, 1))
+        names = self.names[start : start + size] or [f"sample {number}" for number in numbers]
+        batch = Batch({}, arrays.get(LABELS), size, names)
         try:
             feeds = {name: _converted(arrays[name], self.types[name], name) for name in self.types}
             specs = [
@@ -138,10 +167,10 @@ class _Reader:
             ]
             bind_dimensions(specs, [feeds[spec.name].shape for spec in specs])
         except InputError as error:
-            where = self.locate(number)
-            raise InputError(f"The data does not fit the model, in {where}. {error}") from None
-        size = self.step or next((len(array) for array in feeds.values() if array.ndim), 1)
-        return Batch(feeds, arrays.get(LABELS), size)
+            raise InputError(
+                f"The data does not fit the model, in {batch.place}. {error}"
+            ) from None
+        return replace(batch, feeds=feeds)
 
 
 def _slices(array: Array, step: int) -> Iterator[Array]:

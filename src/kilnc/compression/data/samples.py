@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
@@ -18,12 +17,24 @@ from kilnc.base.progress import Progress
 
 Arrays: TypeAlias = dict[str, Array]
 
+LABELS = "labels"
+
+
+def random_subset(count: int, limit: int) -> set[int]:
+    """Seeded. A stride would see only one kind of sample in data that alternates between two."""
+    return set(np.random.default_rng(0).choice(count, min(limit, count), replace=False).tolist())
+
 
 @dataclass(frozen=True)
 class Batch:
     feeds: Arrays
     labels: Array | None
     size: int  # In samples.
+    names: Sequence[str] = ()  # Of the samples, for messages.
+
+    @property
+    def place(self) -> str:
+        return " to ".join(dict.fromkeys([*self.names[:1], *self.names[-1:]])) or "the data"
 
 
 @dataclass(frozen=True)
@@ -38,13 +49,20 @@ class Samples:
     def __len__(self) -> int:
         return self.batches
 
-    def every(self, step: int, start: int = 0) -> Samples:
-        batches = len(range(start, self.batches, step))
-        return Samples(lambda: islice(self.read(), start, None, step), batches, self.shapes)
-
     def at_most(self, batches: int) -> Samples:
-        """Evenly spaced batches."""
-        return self.every(-(-self.batches // batches))
+        return self._only(random_subset(self.batches, batches))
+
+    def halves(self) -> tuple[Samples, Samples]:
+        """The second half has a random one of every two batches."""
+        picks = np.random.default_rng(0).integers(2, size=self.batches // 2)
+        second = {2 * pair + int(pick) for pair, pick in enumerate(picks)}
+        return self._only(set(range(self.batches)) - second), self._only(second)
+
+    def _only(self, numbers: Collection[int]) -> Samples:
+        def read() -> Iterator[Batch]:
+            return (batch for number, batch in enumerate(self) if number in numbers)
+
+        return Samples(read, len(numbers), self.shapes)
 
     def with_progress(self, progress: Progress, activity: str) -> Iterator[Batch]:
         for done, batch in enumerate(self):

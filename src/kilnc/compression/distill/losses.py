@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -64,12 +64,20 @@ class Losses:
             if rule and not rule.skips:
                 self.inner[use.tensor] = rule
 
+    def restrict(self, tensors: Container[str]) -> None:
+        self.inner = {name: rule for name, rule in self.inner.items() if name in tensors}
+
     def explanation(self) -> list[dict[str, str]]:
         rules = [(_LOSS, self._final), *((use, self.inner.get(use.tensor)) for use in self._uses)]
         return [use.explanation(*_STAGES, rule) for use, rule in rules if rule]
 
 
 def _default_types(network: Network, tensor: str) -> tuple[str, ...]:
-    """By default only residual streams are compared: a layer and another node consume them."""
+    """By default only residual streams are compared, and the features before a final pool."""
     consumers = [x for x in network.consumers[tensor] if network.nodes[x].op_type != "Shape"]
-    return ("output",) if len(consumers) > 1 and network.layers.keys() & consumers else ()
+    is_stream = len(consumers) > 1 and bool(network.layers.keys() & consumers)
+    is_pooled = [network.nodes[x].op_type for x in consumers] in (
+        ["GlobalAveragePool"],
+        ["ReduceMean"],
+    )
+    return ("output",) if is_stream or is_pooled else ()

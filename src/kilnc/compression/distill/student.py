@@ -32,6 +32,11 @@ def _rounded(x: Tensor, low: float, high: float) -> Tensor:
     return x + (x.round() - x).detach()
 
 
+def _channels_last(x: Tensor) -> Tensor:
+    """PyTorch's convolutions keep their input's layout, and are fastest in this one."""
+    return x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x
+
+
 def _along(values: Tensor, x: Tensor, axis: int) -> Tensor:
     return values.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)) if values.ndim else values
 
@@ -93,7 +98,7 @@ class Student:
         return self.weights | rounded
 
     def __call__(self, feeds: Arrays) -> dict[str, Tensor]:
-        given = {name: torch.tensor(array) for name, array in feeds.items()}
+        given = {name: _channels_last(torch.tensor(array)) for name, array in feeds.items()}
         return dict(zip(self._tensors, self._interpreter(given | self._values()), strict=True))
 
     def snapshot(self) -> Arrays:

@@ -32,6 +32,7 @@ _RELATIVE_RATE = 0.06  # Times a tensor's RMS, over the square root of its layer
 _MIN_RMS = 0.02  # A bias that is all zeros must move too.
 _SGD_RATE = 1e-2
 _WARM_UP = 0.05  # The share of the run in which the learning rate rises.
+_MIN_SHARE = 1e-3  # Of the largest inner loss.
 _INNER_WEIGHT = 50  # Of all inner losses against the outputs', which would soon overfit.
 
 
@@ -143,9 +144,12 @@ class Trainer:
 
     def _train(self, checkpoints: Checkpoints, progress: Progress) -> Summary:
         options, student, initial = self._options, self._student, self._held_out()
-        # Each term is normalized by its initial value.
+        # Each term is normalized by its initial value. Before the first change, that is only noise.
+        norms = np.maximum(
+            initial, [0] + [_MIN_SHARE * max(initial[1:], default=0)] * len(initial[1:])
+        )
         counts = [1] + [(len(initial) - 1) / _INNER_WEIGHT] * (len(initial) - 1)
-        shares = torch.tensor(np.float32((initial > 1e-12) / np.maximum(initial * counts, 1e-12)))
+        shares = torch.tensor(np.float32((norms > 1e-12) / np.maximum(norms * counts, 1e-12)))
         epoch = len(self._batches.epoch(0))
         steps = epoch * options.epochs if options.epochs else max(epoch * _EPOCHS, _MIN_STEPS)
         loss = float(initial @ shares.numpy())

@@ -2,36 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from kilnc.base.dtypes import Array
-from kilnc.base.errors import ConfigurationError, InputError
+from kilnc.base.errors import InputError
 from kilnc.base.progress import Progress
-from kilnc.compression.config.methods import QUANTIZER, register_method
-from kilnc.compression.config.rules import Rule, built_in
-from kilnc.compression.data.reader import LABELS
-from kilnc.compression.data.samples import Arrays, Batch, Samples, Spool
+from kilnc.compression.config.rules import Rule
+from kilnc.compression.data.samples import LABELS, Arrays, Batch, Samples, Spool
+from kilnc.compression.evaluate.agreement import agreement_of, as_score, default_agreement
 from kilnc.runtime import Model
 
 Metric: TypeAlias = Callable[[dict[str, Any], Any], float]
-
-
-@register_method("quantizer", "top1", stage="score")
-def top1(output: Array, original: Array) -> float:
-    """How often the two have the same argmax along the last axis."""
-    return float(np.mean(np.atleast_1d(output).argmax(-1) == np.atleast_1d(original).argmax(-1)))
-
-
-@register_method("quantizer", "similarity", stage="score")
-def similarity(output: Array, original: Array) -> float:
-    """The cosine similarity if the two have equal norms, and less if they do not."""
-    x, y = (np.asarray(array, np.float64) for array in (output, original))
-    size = np.square(x).sum() + np.square(y).sum()
-    return float(1 - np.square(x - y).sum() / size) if size else 1.0
 
 
 class Scorer:
@@ -47,9 +31,7 @@ class Scorer:
         self._agreement: Rule | None = None
         if metric is None and samples.first.labels is None:
             self._originals = Spool(outputs for _, outputs in self._run(original))
-            first = next(iter(original.run(samples.first.feeds).values()))
-            default = "top1" if first.ndim == 2 and first.shape[1] > 1 else "similarity"
-            self._agreement = agreement or built_in(QUANTIZER, default)
+            self._agreement = agreement or default_agreement(self._originals[0])
         self.baseline = self.points(original)
 
     @property
@@ -61,11 +43,11 @@ class Scorer:
     def points(self, model: Model) -> float:
         if self._metric:
             return 100 * self._by_metric(model, self._metric)
-        if self._agreement is None:
+        if (rule := self._agreement) is None:
             pairs = (_top1_accuracy(batch, outputs) for batch, outputs in self._run(model))
         else:
             both = zip(self._run(model), self._originals, strict=True)
-            pairs = ((self._agreement_of(new, old), batch.size) for (batch, new), old in both)
+            pairs = ((agreement_of(rule, new, old), batch.size) for (batch, new), old in both)
         total = weight = 0.0
         for share, count in pairs:
             total, weight = total + share * count, weight + count
@@ -78,38 +60,18 @@ class Scorer:
         for batch in self.samples.with_progress(self._progress, "Scoring"):
             yield batch, model.run(batch.feeds)
 
-    def _agreement_of(self, new: Arrays, old: Arrays) -> float:
-        """`top1` scores the first output. Any other method scores all, and the worst counts."""
-        assert self._agreement is not None
-        names = list(new)[:1] if self._agreement.method.name == "top1" else list(new)
-        shares = (
-            _number(self._agreement(new[name], old[name]), str(self._agreement))
-            if new[name].shape == old[name].shape
-            else 0.0
-            for name in names
-        )
-        return min(shares)
-
     def _by_metric(self, model: Model, metric: Metric) -> float:
         """The metric sees all samples at once, which a correlation needs."""
         runs = [(batch.labels, outputs) for batch, outputs in self._run(model)]
         outputs = {name: _joined([run[name] for _, run in runs]) for name in runs[0][1]}
         labels = [labels for labels, _ in runs if labels is not None]
-        return _number(metric(outputs, _joined(labels) if labels else None), "The metric")
+        return as_score(metric(outputs, _joined(labels) if labels else None), "The metric")
 
 
 def _joined(parts: Sequence[Array]) -> Array | list[Array]:
     if len({part.shape[1:] for part in parts}) > 1:
         return list(parts)
     return np.concatenate([np.atleast_1d(part) for part in parts])
-
-
-def _number(given: Any, subject: str) -> float:
-    """NaN is what a ruined model scores, so it counts as the worst."""
-    try:
-        return -math.inf if math.isnan(given) else float(given)
-    except TypeError:
-        raise ConfigurationError(f"{subject} must return one number, not {given!r}.") from None
 
 
 def _top1_accuracy(batch: Batch, outputs: Arrays) -> tuple[float, int]:

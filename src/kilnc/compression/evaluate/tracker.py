@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,8 +21,11 @@ from kilnc.compression.config.configuration import Configuration, Strategy
 from kilnc.compression.config.documents import Document
 from kilnc.compression.config.methods import TRACKER, register_method
 from kilnc.compression.config.rules import EXIT, Rule, Rules, Use, built_in
+from kilnc.compression.data.files import MAX_SAMPLES, FileOptions
+from kilnc.compression.data.processors import ProcessorSource
 from kilnc.compression.data.reader import Data, read_samples
 from kilnc.compression.data.samples import Samples
+from kilnc.compression.data.signature import Signature
 from kilnc.compression.graph.execution import Probe
 from kilnc.compression.graph.network import Network
 from kilnc.measure import accuracy
@@ -49,6 +53,9 @@ def track(
     tensors: Sequence[str] | None = None,
     config: Document | None = None,
     *,
+    processor: ProcessorSource | None = None,
+    column: str | Sequence[str] | None = None,
+    max_samples: int = MAX_SAMPLES,
     threads: int | None = None,
     progress: Progress = lambda *_: None,
 ) -> list[dict[str, Any]]:
@@ -57,7 +64,7 @@ def track(
     Args:
         original: As for `compile`.
         compressed: From `compress` or from any other tool.
-        data: As for `compress`.
+        data: As for `compress`, like `processor`, `column` and `max_samples`.
         tensors: The tensors to compare. By default the outputs, and each layer's result.
         config: Strategies for the tracker, which select tensors and say how to compare them.
 
@@ -66,8 +73,9 @@ def track(
         `compressed_to_original`, `compiled_to_original` and `compiled_to_compressed`; and `added`,
         the part of `compiled_to_original` that its inputs did not already have.
     """
+    options = FileOptions(processor, column, max_samples=max_samples)
     sources = read_source(original), read_source(compressed)
-    samples = read_samples(data, sources[0].proto)
+    samples = read_samples(data, Signature.of_source(sources[0]), options, progress)
     before, after = (Network(source, thread_count(threads), samples.shapes) for source in sources)
     strategies = Configuration(config, TRACKER).strategies(TRACKER)
     if tensors is not None:
@@ -92,13 +100,31 @@ def track(
     ]
 
 
+def _counterpart(before: Network, after: Network, name: str) -> str:
+    """The tensor itself, or what its node produces with a gain and a shift folded into it."""
+    node = after.nodes.get(before.producers[name])
+    is_folded = name not in after.tensors and before.tensors[name].rank > 2
+    return node.output[0] if node and is_folded else name
+
+
+def _unfolded(values: Array, original: Array) -> Array:
+    """Undoes each channel's gain and shift, which least squares finds."""
+    if values.shape != original.shape:
+        return values
+    mean = partial(np.mean, axis=(0, *range(2, values.ndim)), keepdims=True)
+    centred = values - mean(values)
+    gain = mean(centred * original) / np.maximum(mean(centred * centred), 1e-30)
+    return np.asarray(centred * gain + mean(original))
+
+
 def _select(
     before: Network, after: Network, strategies: dict[str, Strategy], only_named: bool
 ) -> dict[str, Rule]:
     uses = []
     for name, producer in before.producers.items():
-        is_common = before.is_activation(name) and after.is_activation(name)
-        if is_common and before.tensors[name].rank == after.tensors[name].rank:
+        twin = _counterpart(before, after, name)
+        is_common = before.is_activation(name) and after.is_activation(twin)
+        if is_common and before.tensors[name].rank == after.tensors[twin].rank:
             consumer = EXIT if name in before.outputs else None
             types = ("output",) if consumer or producer in before.layers else ()
             uses.append(Use(name, "output", ("track",), consumer, before.node_ref(producer), types))
@@ -120,18 +146,24 @@ def _compare(
     before: Network, after: Network, rules: dict[str, Rule], samples: Samples, progress: Progress
 ) -> dict[str, dict[str, float]]:
     progress("Compiling", 0, 1)
-    views = [(name, -1) for name in rules]
+    twins = {name: _counterpart(before, after, name) for name in rules}
+    views = [(twin, -1) for twin in twins.values()]
     probes = {
-        "original": Probe(before, views, samples.shapes),
+        "original": Probe(before, [(name, -1) for name in rules], samples.shapes),
         "compressed": Probe(after, views, samples.shapes, fake_quantize=True),
         "compiled": Probe(after, views, samples.shapes),
     }
     errors = {name: {f"{form}_to_{base}": 0.0 for form, base in _PAIRS} for name in rules}
     for batch in samples.with_progress(progress, "Comparing"):
-        tensors = {form: probe(batch.feeds) for form, probe in probes.items()}
+        probed = {form: probe(batch.feeds) for form, probe in probes.items()}
         for view, (name, rule) in zip(views, rules.items(), strict=True):
+            tensors = {"original": probed["original"][name, -1]}
+            for form in "compressed", "compiled":
+                found = probed[form][view]
+                is_folded = twins[name] != name
+                tensors[form] = _unfolded(found, tensors["original"]) if is_folded else found
             for form, base in _PAIRS:
-                actual, exact = tensors[form][view], tensors[base][view]
+                actual, exact = tensors[form], tensors[base]
                 error = float(rule(actual, exact)) if actual.shape == exact.shape else math.inf
                 errors[name][f"{form}_to_{base}"] += error / len(samples)
     return errors

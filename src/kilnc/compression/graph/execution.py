@@ -22,10 +22,14 @@ View = tuple[str, int]  # A tensor, and which of its axes to move to the end.
 
 
 def compile_model(
-    source: SourceModel, shapes: Shapes, threads: int, fake_quantize: bool = False
+    source: SourceModel,
+    shapes: Shapes,
+    threads: int,
+    fake_quantize: bool = False,
+    target: str = "host",
 ) -> NativeModel:
     narrow = [dtypes.uint8] * is_quantized(source.proto)
-    job = Job(source, shapes, find_target("host", threads, narrow), fake_quantize=fake_quantize)
+    job = Job(source, shapes, find_target(target, threads, narrow), fake_quantize=fake_quantize)
     return NativeModel(job.run().artifact, threads)
 
 

@@ -21,9 +21,14 @@ from kilnc.compression.config.rules import EXIT, NodeRef
 from kilnc.compression.graph.layers import Layer
 from kilnc.partition.specialization import needs_values_message
 
-_MIN_EMBEDDING_ROWS = (
-    1024  # Quantizing a smaller table would save too little to be worth any error.
-)
+_MIN_EMBEDDING_ROWS = 1024  # A smaller table would save too little to be worth any error.
+_FINAL = ("Identity", "Reshape", "Sigmoid", "Softmax", "Squeeze", "Transpose")
+_MAX_MAGNITUDE = 1e15  # Sums of squares stay within float32.
+IMMODERATE = f"infinity or NaN, or values beyond {_MAX_MAGNITUDE:g}"
+
+
+def is_moderate(values: Array) -> bool:
+    return bool(-_MAX_MAGNITUDE <= values.min(initial=0) <= values.max(initial=0) <= _MAX_MAGNITUDE)
 
 
 class Network:
@@ -77,11 +82,30 @@ class Network:
             return self._evaluator.value(node)
 
     def finite_weights(self, layer: Layer) -> Array:
-        if not np.isfinite(weights := self.value(layer.weights)).all():
+        if not is_moderate(weights := self.value(layer.weights)):
             raise ModelError(
-                f"The weights {layer.weights!r} have infinity or NaN. Have a strategy skip them."
+                f"The weights {layer.weights!r} have {IMMODERATE}. Have a strategy skip them."
             )
         return weights
+
+    def elements(self, tensor: str) -> int:
+        """With typical values for dynamic dimensions."""
+        return dims.typical(dims.product(self.tensors[tensor].shape))
+
+    def products(self, name: str) -> int:
+        """A layer's multiplications in one call."""
+        layer = self.layers[name]
+        depth = self.elements(layer.weights) // layer.output_channels
+        return self.elements(self.nodes[name].output[0]) * depth
+
+    def logits(self, output: str) -> str:
+        """An output before any softmax or sigmoid, whose saturation would hide its errors."""
+        tensor = output
+        while (node := self.nodes.get(self.producers.get(tensor, ""))) and node.op_type in _FINAL:
+            if node.op_type in ("Sigmoid", "Softmax") and self.is_activation(node.input[0]):
+                return node.input[0]
+            tensor = node.input[0]
+        return output
 
     def along_channels(self, layer: Layer, values: Array) -> Array:
         """Reshapes a value for each input channel, to broadcast against the layer's activation."""

@@ -18,7 +18,7 @@ from kilnc.compiler.onnx.table import MICROSOFT
 from kilnc.compression.data.samples import Samples
 from kilnc.compression.graph.builder import ModelBuilder
 from kilnc.compression.graph.execution import Probe
-from kilnc.compression.graph.network import Network
+from kilnc.compression.graph.network import IMMODERATE, Network, is_moderate
 from kilnc.compression.narrow.methods import has_blocks
 from kilnc.compression.narrow.rounding import Blocks, round_rows
 from kilnc.compression.storage.plans import WeightFormat
@@ -100,10 +100,10 @@ def _moments(
             probe = Probe(network, [(name, -1) for name in sums], samples.shapes, only=True)
             for batch in samples.with_progress(progress, "Calibrating"):
                 for (name, _), values in probe(batch.feeds).items():
+                    if not is_moderate(values):
+                        raise InputError(f"The tensor {name!r} has {IMMODERATE}. Fix the data.")
                     rows = values.reshape(-1, values.shape[-1])
                     sums[name] += rows.T @ rows
-        if tensor in sums and not np.isfinite(sums[tensor]).all():
-            raise InputError(f"The tensor {tensor!r} overflows or has NaN. Fix the data.")
         yield sums.get(tensor or "")
 
 

@@ -33,6 +33,10 @@ class LayerwiseRunner:
         """Replaces a weight, for the nodes that have yet to run."""
         self._graph.weights[weight] = numpy_helper.from_array(value, weight)
 
+    def has(self, tensor: str) -> bool:
+        """Whether a tensor that later nodes consume has been computed."""
+        return self.order.get(tensor, -1) < self._done
+
     def before(self, result: str, tensor: str) -> Iterator[Array]:
         """Runs up to the producer of `result`, and yields its operand `tensor` for each batch."""
         flow, end = self._flow, self.order[result]

@@ -8,6 +8,7 @@ import numpy as np
 
 from kilnc.base.dtypes import Array
 from kilnc.base.errors import InputError
+from kilnc.compression.graph.network import IMMODERATE, is_moderate
 
 MAX_FEATURES = 8192  # A larger covariance matrix would take gigabytes.
 _SAMPLED_ROWS = 1 << 15
@@ -29,8 +30,8 @@ class Moments:
         self._origin: Array = np.zeros(())  # Near the mean, so that float32 does not cancel.
 
     def add(self, rows: Array) -> None:
-        if not np.isfinite(rows).all():
-            raise InputError(f"The tensor {self._tensor!r} has infinity or NaN. Fix the data.")
+        if not is_moderate(rows):
+            raise InputError(f"The tensor {self._tensor!r} has {IMMODERATE}. Fix the data.")
         self._pending.append(rows)
         self.count += len(rows)
         if sum(map(len, self._pending)) >= _MIN_FLUSHED_ROWS:

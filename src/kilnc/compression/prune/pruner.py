@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
+from itertools import islice
 from typing import Annotated
 
 import numpy as np
@@ -12,7 +13,7 @@ import onnx
 import pydantic
 
 from kilnc.base.dtypes import Array
-from kilnc.base.errors import ConfigurationError, ModelError, unknown
+from kilnc.base.errors import ConfigurationError, InputError, ModelError, unknown
 from kilnc.base.progress import Progress
 from kilnc.base.target import find_target
 from kilnc.compiler.onnx import SourceModel
@@ -21,6 +22,7 @@ from kilnc.compression.config.methods import PRUNER, register_method
 from kilnc.compression.config.rules import Rule, Rules, Use, built_in
 from kilnc.compression.data.samples import Samples
 from kilnc.compression.graph.network import Network
+from kilnc.compression.prune.blocks import elimination, find_blocks
 from kilnc.compression.prune.groups import Group, find_groups
 from kilnc.compression.prune.importance import EvidenceCollector
 from kilnc.compression.prune.propagation import find_dependencies
@@ -57,15 +59,20 @@ class Pruner:
         samples: Samples | None,
         progress: Progress = lambda *_: None,
         expects_data: bool = False,
+        block_share: float = 1,
+        lanes: int = 0,
     ) -> None:
         """`network` must keep its dynamic dimensions, since the pruned model has to as well.
 
         With `expects_data`, the defaults are those for a run with samples. That is for `explain`.
+        `lanes` is the vector width of the CPU that will serve, and by default this one's.
         """
         self._has_data, self._progress = expects_data or bool(samples), progress
         self.network, self.samples, self.density = network, samples, density
         self.dependencies = find_dependencies(network)
-        self.groups = find_groups(self.dependencies)
+        self.groups, self.blocks = find_groups(self.dependencies), find_blocks(network)
+        self.block_share, self.lanes = block_share, lanes or find_target().lanes
+        self._eliminated: list[tuple[str, float]] = []
         self._uses = list(self._all_uses())
         self._rules = Rules(PRUNER, strategies if self.groups else {}, self._uses, network.names)
         self._defaults = {
@@ -109,12 +116,17 @@ class Pruner:
         return rows + [use.explanation("refit", self._rule([use.node], "refit")) for use in refits]
 
     def nothing_to_prune(self) -> ModelError:
+        if self.block_share < 1:
+            return ModelError(
+                f"There is no block to drop: the model has {len(self.blocks)} residual blocks, of "
+                f"which {self.block_share:.0%} are to be kept."
+            )
         if not self.groups:
             return ModelError(
                 "There is nothing to prune: the channels of every Conv, Gemm and MatMul reach an "
                 "output, a layer norm, or an operator that the pruner does not support."
             )
-        widest, lanes = max(self.groups.values(), key=len), find_target().lanes
+        widest, lanes = max(self.groups.values(), key=len), self.lanes
         advice = "Lower the density, or give" if len(widest) > lanes else "Give"
         return ModelError(
             f"There is nothing to prune at this density: channels are pruned {lanes} at a time, "
@@ -132,25 +144,58 @@ class Pruner:
         target = result if isinstance(result := rule(), PruningTarget) else PruningTarget(result)
         if not (isinstance(target.density, int | float) and 0 < target.density <= 1):
             raise rule.must_return("a density in (0, 1]", target.density)
-        return group.kept_at(target.density, target.stride or find_target().lanes)
+        return group.kept_at(target.density, target.stride or self.lanes)
 
     def _ranking(self, group: Group) -> Array:
         """The group's units, the least important first."""
         scores = self._rule(group.producers, "rank").numbers(len(group), self.evidence(group))
         return np.argsort(scores, kind="stable")
 
-    def plan(self, counts: Mapping[str, int] | None = None) -> PrunerPlan:
-        """`counts` overrides the number of units to keep in each group."""
-        groups = {}
+    @cached_property
+    def _elimination(self) -> Iterator[tuple[str, float]]:
+        if self.samples is None:
+            raise InputError("Choosing which blocks to drop needs data. Give some.")
+        return elimination(self.network, self.blocks, self.samples, self._progress)
+
+    def cheapest_blocks(self, count: int) -> dict[str, float]:
+        """In the order in which to drop them, with the squared error that each adds."""
+        if count > len(self._eliminated):
+            self._eliminated += islice(self._elimination, count - len(self._eliminated))
+        return dict(self._eliminated[:count])
+
+    @property
+    def dropped_count(self) -> int:
+        return round(len(self.blocks) * (1 - self.block_share))
+
+    def plan(self, counts: Mapping[str, int] | None = None, dropped: int = 0) -> PrunerPlan:
+        """`counts` overrides the number of units to keep in each group, and `dropped` of blocks."""
+        blocks, groups = list(self.cheapest_blocks(dropped or self.dropped_count)), {}
+        gone = {node for name in blocks for node in self.blocks[name].nodes}
         for done, (name, group) in enumerate(self.groups.items()):
             self._progress("Choosing channels", done, len(self.groups))
-            if (count := (counts or {}).get(name) or self.kept_count(group)) < len(group):
+            count = (counts or {}).get(name) or self.kept_count(group)
+            if count < len(group) and not gone.issuperset(group.producers):
                 kept = sorted(self.ranking(group)[-count:].tolist())
                 groups[name] = GroupPlan(units=len(group), kept=kept)
-        consumers = dict.fromkeys(name for group in groups for name in self.groups[group].consumers)
-        rules = {name: self._rule([name], "refit") for name in consumers if self.samples}
+        consumers = [name for group in groups for name in self.groups[group].consumers]
+        layers = (x for x in (*consumers, *self._layers_after(blocks)) if x not in gone)
+        rules = {name: self._rule([name], "refit") for name in layers if self.samples}
         dampings = {name: rule() for name, rule in rules.items() if not rule.skips}
-        return PrunerPlan(groups=groups, refit=dampings)
+        return PrunerPlan(groups=groups, refit=dampings, blocks=blocks or None)
+
+    def _layers_after(self, nodes: Container[str]) -> Iterator[str]:
+        changed: set[str] = set()
+        for name, node in self.network.nodes.items():
+            if name in nodes or not changed.isdisjoint(node.input):
+                changed.update(filter(self.network.is_activation, node.output))
+                if name in self.network.layers:
+                    yield name
+
+    def shortcuts(self, plan: PrunerPlan) -> dict[str, str]:
+        """What is left of each dropped block."""
+        if wrong := [name for name in plan.blocks or () if name not in self.blocks]:
+            raise ConfigurationError(f"The plan: {unknown('block', wrong[0], self.blocks)}")
+        return {name: self.blocks[name].shortcut for name in plan.blocks or ()}
 
     def _keep_mask(self, plan: PrunerPlan) -> KeepMask:
         pruned: list[int] = []
@@ -163,15 +208,17 @@ class Pruner:
         return lambda channels: ~np.isin(self.dependencies.units.find(channels), pruned)
 
     def apply(self, plan: PrunerPlan) -> onnx.ModelProto:
-        keep_mask, inputs = self._keep_mask(plan), self.dependencies.inputs
-        proto = slice_model(self.network, self.dependencies.edits, keep_mask)
-        layers = {
-            name: (damping, keep_mask(self.dependencies.outputs[name]))
-            for name, damping in plan.refit.items()
-            if name in inputs and not keep_mask(inputs[name]).all()
-        }
-        if layers and self.samples:
+        keep_mask, shortcuts = self._keep_mask(plan), self.shortcuts(plan)
+        inputs, outputs = self.dependencies.inputs, self.dependencies.outputs
+        changed = {name for name in inputs if not keep_mask(inputs[name]).all()}
+        changed.update(self._layers_after(shortcuts))
+        dampings = {name: x for name, x in plan.refit.items() if name in changed and self.samples}
+        proto = slice_model(self.network, self.dependencies.edits, keep_mask, shortcuts, dampings)
+        if dampings and self.samples:
             pruned = Network(SourceModel(proto, "The pruned model"), self.network.threads)
+            layers = {
+                x: (dampings[x], keep_mask(outputs[x])) for x in dampings if x in pruned.layers
+            }
             refit(self.network, pruned, layers, self.samples, self._progress)
         return proto
 

@@ -2,11 +2,13 @@
 
 Each layer that has lost inputs gets the weights that best reconstruct the original's output from
 its pruned input. Layers are refitted in order, so each also compensates for those before it.
+A layer that adds to a residual stream is fitted to the whole sum, and so repairs the stream.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -41,8 +43,19 @@ def refit(
         (damping, is_kept), node, layer = layers[name], pruned.nodes[name], pruned.layers[name]
         target = original.value(original.layers[name].weights).compress(is_kept, layer.output_axis)
         weights, bias = pruned.value(layer.weights), _own_bias(pruned, name, stored)
-        inputs = (runner.before(node.output[0], node.input[0]) for runner in (student, teacher))
-        moments = _observe(zip(*inputs, strict=True), len(samples), node, layer, weights, target)
+        inputs = [runner.before(node.output[0], node.input[0]) for runner in (student, teacher)]
+        pairs = zip(*inputs, strict=True)
+        drifts: Iterable[Array | None] = repeat(None)
+        if (stream := _stream(pruned, name)) and all(x.has(stream) for x in (student, teacher)):
+            streams = (runner.before(node.output[0], stream) for runner in (student, teacher))
+            axis = 1 if node.op_type == "Conv" else -1
+            drifts = (
+                np.moveaxis(exact.compress(is_kept, axis) - ours, axis, -1)
+                for ours, exact in zip(*streams, strict=True)
+            )
+        moments = _observe(
+            zip(pairs, drifts, strict=False), len(samples), node, layer, weights, target
+        )
         change, shift = _solve(moments, damping, bias is not None)
         values = {layer.weights: weights + (layer.ungrouped(change) if change.size else 0)}
         if bias:
@@ -50,6 +63,20 @@ def refit(
         for tensor, value in values.items():
             student.assign(tensor, value := value.astype(np.float32))
             stored[tensor].CopyFrom(numpy_helper.from_array(value, tensor))
+
+
+def _stream(network: Network, name: str) -> str | None:
+    """The tensor that the layer's result is added to, and is used for nothing else."""
+    last, _ = network.bias_add(name) or (name, "")
+    result = network.nodes[last].output[0]
+    consumers = [network.nodes[consumer] for consumer in network.consumers[result]]
+    if [node.op_type for node in consumers] != ["Add"] or result in network.outputs:
+        return None
+    if attributes_of(network.nodes[name]).get("alpha", 1) != 1:
+        return None
+    shape = network.tensors[result].shape
+    streams = (x for x in consumers[0].input if x != result and network.is_activation(x))
+    return next((x for x in streams if network.tensors[x].shape == shape), None)
 
 
 def _own_bias(network: Network, name: str, stored: Mapping[str, onnx.TensorProto]) -> str | None:
@@ -63,42 +90,51 @@ def _own_bias(network: Network, name: str, stored: Mapping[str, onnx.TensorProto
 
 
 def _observe(
-    inputs: Iterable[tuple[Array, Array]],
+    inputs: Iterable[tuple[tuple[Array, Array], Array | None]],
     batches: int,
     node: onnx.NodeProto,
     layer: Layer,
     weights: Array,
     target: Array,
 ) -> list[Moments]:
-    """For each convolution group, the moments of the layer's input features and output errors."""
+    """For each convolution group, the moments of the layer's input features and output errors.
+
+    `inputs` has the pruned and the exact input for each batch, and the error of any stream.
+    """
     new, old = (x.reshape(*x.shape[:2], -1).mT for x in map(layer.grouped, (weights, target)))
     features = new.shape[1] if new.shape[1] <= MAX_FEATURES else 0  # 0 fits only the bias.
     moments, random = [Moments(node.input[0], features) for _ in new], np.random.default_rng(0)
-    for pair in inputs:
+    for pair, drift in inputs:
         windows = [_windows(x, node, layer, weights.shape[2:]) for x in pair]
         positions = windows[0].shape[: -1 - len(weights.shape[2:])]
         rows = np.unravel_index(sample_rows(int(np.prod(positions)), batches, random), positions)
         shape = len(rows[0]), layer.groups, -1
         pruned, exact = (x[rows].reshape(shape).swapaxes(0, 1) for x in windows)
-        columns = np.concatenate([pruned[..., :features], exact @ old - pruned @ new], 2)
+        errors = exact @ old - pruned @ new
+        if drift is not None:
+            errors += np.atleast_2d(drift)[rows].reshape(shape).swapaxes(0, 1)
+        columns = np.concatenate([pruned[..., :features], errors], 2)
         for group, values in zip(moments, columns, strict=True):
             group.add(values)
     return moments
 
 
 def _windows(x: Array, node: onnx.NodeProto, layer: Layer, size: tuple[int, ...]) -> Array:
-    """im2col, as a view `[*position, channel, *tap]`. Any position is a fair sample: no strides."""
+    """im2col, as a view `[*position, channel, *tap]`."""
     if not size:
         return np.atleast_2d(np.moveaxis(x, layer.channel_axis, -1))
     attributes, space = attributes_of(node), tuple(range(2, x.ndim))
     dilations = attributes.get("dilations") or [1] * len(size)
     spans = [(taps - 1) * dilation + 1 for taps, dilation in zip(size, dilations, strict=True)]
     pads = np.reshape(attributes.get("pads") or [0] * 2 * len(size), (2, -1)).T
-    if attributes.get("auto_pad", "").startswith("SAME"):
-        pads = np.array([[span // 2] * 2 for span in spans])
+    strides = np.array(attributes.get("strides") or [1] * len(size))
+    if (mode := attributes.get("auto_pad", "")).startswith("SAME"):
+        total = np.maximum(spans - (np.array(x.shape[2:]) - 1) % strides - 1, 0)
+        before = (total + (mode == "SAME_LOWER")) // 2
+        pads = np.stack([before, total - before], 1)
     padded = np.pad(x, [(0, 0), (0, 0), *pads]) if pads.any() else x
     windows: Any = np.lib.stride_tricks.sliding_window_view(padded, spans, space)
-    taps: Array = windows[(..., *(slice(None, None, dilation) for dilation in dilations))]
+    taps: Array = windows[(..., *(slice(None, None, step) for step in (*strides, *dilations)))]
     return np.moveaxis(taps, 1, x.ndim - 1)
 
 

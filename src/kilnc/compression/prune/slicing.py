@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Mapping
 from copy import deepcopy
 from typing import TypeAlias
 
@@ -87,14 +87,25 @@ Edit: TypeAlias = Callable[[Slicer, onnx.NodeProto], None]
 
 
 def slice_model(
-    network: Network, edits: dict[str, list[tuple[Array, Edit]]], keep_mask: KeepMask
+    network: Network,
+    edits: dict[str, list[tuple[Array, Edit]]],
+    keep_mask: KeepMask,
+    shortcuts: Mapping[str, str],
+    refitted: Container[str],
 ) -> onnx.ModelProto:
-    """Applies each edit that depends on a pruned channel."""
+    """Applies each edit that depends on a pruned channel.
+
+    Each Add in `shortcuts` passes on only that operand. `refitted` layers get their own weights.
+    """
     slicer = Slicer(network, keep_mask)
     for name, node in deepcopy(network.nodes).items():
         for channels, edit in edits.get(name, ()):
             if not keep_mask(channels).all():
                 edit(slicer, node)
+        if name in shortcuts:
+            node.op_type, node.input[:] = "Identity", [shortcuts[name]]
+        if name in refitted:
+            slicer.assign(node, 1, slicer.value(node.input[1]))
         slicer.nodes.append(node)
     slicer.restore_names()
     return slicer.model()

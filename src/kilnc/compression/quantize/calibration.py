@@ -18,7 +18,7 @@ from kilnc.compression.config.rules import EXIT, Rule, Use
 from kilnc.compression.data.samples import Samples
 from kilnc.compression.graph.execution import Probe, View
 from kilnc.compression.graph.layers import Layer
-from kilnc.compression.graph.network import Network
+from kilnc.compression.graph.network import IMMODERATE, Network, is_moderate
 from kilnc.compression.quantize.observers import ChannelStatistics, Distribution, Histogram
 from kilnc.compression.quantize.qconfig import QConfig, QConfigMapping
 from kilnc.compression.storage.plans import Grid, NodePlan, QuantizerPlan, short_floats
@@ -96,14 +96,14 @@ def _observe(
 ) -> None:
     progress("Compiling", 0, 1)
     probe = Probe(network, (observer.view for observer in observers), samples.shapes)
-    for number, batch in enumerate(samples.with_progress(progress, "Calibrating")):
+    for batch in samples.with_progress(progress, "Calibrating"):
         tensors = probe(batch.feeds)
         for observer in observers:
             values = tensors[observer.view]
-            if not np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
+            if not is_moderate(values):
                 raise InputError(
-                    f"The tensor {observer.view[0]!r} has infinity or NaN in batch {number} of the "
-                    "data, so it cannot be quantized. Fix the data, or have a strategy skip it."
+                    f"The tensor {observer.view[0]!r} has {IMMODERATE} in {batch.place}, "
+                    "so it cannot be quantized. Fix the data, or have a strategy skip it."
                 )
             if observer.channels:
                 observer.channels.add(values)
@@ -121,7 +121,9 @@ def _observe_smoothed(
     """The extremes follow from the channels' statistics, so part of the data fills in the rest."""
     counts = (x.channels.rows * len(x.channels.low) for x in observers if x.channels)
     stride = max(1, min(min(counts) // _MIN_VALUES, len(samples) // _MIN_BATCHES))
-    for batch in samples.every(stride).with_progress(progress, "Calibrating smoothed tensors"):
+    for batch in samples.at_most(len(samples) // stride).with_progress(
+        progress, "Calibrating smoothed tensors"
+    ):
         tensors = probe(batch.feeds)
         for observer in observers:
             histogram, channels = observer.histogram, observer.channels

@@ -65,7 +65,7 @@ class ChannelStatistics:
 
     def __init__(self, count: int) -> None:
         self.low, self.high, self._sums, self._squares = np.zeros((4, count))
-        self.reach_in_half = np.zeros(count)  # The greatest magnitude in every second batch.
+        self.reach_in_half = np.zeros(count)  # The greatest magnitude in half of the batches.
         self.rows = self._batches = 0
 
     def add(self, values: Array) -> None:
@@ -73,7 +73,7 @@ class ChannelStatistics:
         rows = values.reshape(-1, len(self.low))
         low, high = rows.min(0, initial=0), rows.max(0, initial=0)
         self.low, self.high = np.minimum(self.low, low), np.maximum(self.high, high)
-        if self._batches % 2 == 0:
+        if self._batches.bit_count() % 2 == 0:  # No period, in case the data has one.
             self.reach_in_half = np.maximum(self.reach_in_half, np.maximum(high, -low))
         self._batches += 1
         self._sums += rows.sum(0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -10,11 +10,13 @@ import pydantic
 
 from kilnc.base.dtypes import Array
 from kilnc.base.errors import ConfigurationError
+from kilnc.base.target import Target
 from kilnc.compression.config.configuration import Strategy
 from kilnc.compression.config.methods import QUANTIZER, register_method
 from kilnc.compression.config.rules import EXIT, Rule, Rules, Use, built_in
 from kilnc.compression.graph.network import Network
 from kilnc.compression.quantize import ranges, smoothquant  # noqa: F401  (they register methods)
+from kilnc.compression.quantize.gains import gainless_layers, needs_7_bits
 from kilnc.compression.quantize.observers import ChannelStatistics
 
 _GRID_STAGES = ("calibrate", "quantize")
@@ -61,12 +63,26 @@ class QConfig:
 
 
 class QConfigMapping:
-    def __init__(self, network: Network, strategies: Mapping[str, Strategy]) -> None:
-        self.network = network
+    def __init__(
+        self,
+        network: Network,
+        strategies: Mapping[str, Strategy],
+        targets: Sequence[Target],
+        in_float: Collection[str] = (),
+    ) -> None:
+        """`in_float` are layers that have proved too sensitive."""
+        self.network, self._needs_7_bits = network, needs_7_bits(targets)
         self._residuals = dict(_residual_operands(network))
         uses = list(_uses(network, self._residuals))
         self._rules = Rules(QUANTIZER, strategies, [*uses, _AGREEMENT], network.names)
         self._uses = {(use.tensor, use.consumer): use for use in uses}
+        ruled = {use.node for use in uses if self._rules.winner(use, *_GRID_STAGES)}
+        # The layers that no strategy selects, and that may therefore be left in float.
+        self.automatic = [
+            x for x, layer in network.layers.items() if layer.activation and x not in ruled
+        ]
+        self.gainless = [x for x in gainless_layers(network, targets) if x not in ruled]
+        self._in_float = {*self.gainless, *in_float}
         self.by_use = {use: qconfig for use in uses if (qconfig := self._resolve(use))}
         agreement = self._rules.winner(_AGREEMENT, "score")
         self.agreement = None if agreement is None or agreement.skips else agreement
@@ -80,11 +96,17 @@ class QConfigMapping:
 
     def _resolve(self, use: Use) -> QConfig | None:
         rules = self._rules
+        if use.node in self._in_float and use.role != "output":
+            skip = Rule("built in: no faster in int8", QUANTIZER.method("skip"))
+            return None if use.role == "bias" else QConfig({"quantize": skip})
         if use.role == "bias":
             return QConfig({"correct": rules.winner(use, "correct") or built_in(QUANTIZER, "mean")})
         governing = rules.winner(use, *_GRID_STAGES)
-        if governing is None and (conv := self._residuals.get((use.tensor, use.node))):
-            return self._shared_with(self._uses[use.tensor, self.network.node_ref(conv)])
+        if governing is None and (use.tensor, use.node) in self._residuals:
+            if conv := self._residuals[use.tensor, use.node]:
+                return self._shared_with(self._input_of(conv))
+            if not self._is_between_integers(use.node):
+                return None
         if governing is None and (use.role == "output" or use.role not in use.default_types):
             return None
         if governing and governing.skips:
@@ -92,14 +114,32 @@ class QConfigMapping:
         chosen = {}
         if "smooth" in use.stages and (rule := rules.winner(use, "smooth") or self._smoothing(use)):
             chosen["smooth"] = rule
-        for stage, name in ("calibrate", _default_calibration(use)), ("quantize", "static"):
+        for stage, default in self._defaults(use).items():
             active = (rule for rule in rules.candidates(use, stage) if not rule.skips)
-            chosen[stage] = next(active, None) or built_in(QUANTIZER, name)
+            chosen[stage] = next(active, None) or default
         if (encoding := _encoding(chosen["quantize"], use)) is None:
             return QConfig({"quantize": chosen["quantize"]})
         if encoding.dynamic:
             del chosen["calibrate"]
         return QConfig(chosen, encoding)
+
+    def _defaults(self, use: Use) -> dict[str, Rule]:
+        is_multiplied = use.role == "weight" and self.network.layers[use.node].activation
+        bits = {"nbits": 7} if is_multiplied and self._needs_7_bits else {}
+        return {
+            "calibrate": built_in(QUANTIZER, _default_calibration(use)),
+            "quantize": built_in(QUANTIZER, "static", **bits),
+        }
+
+    def _input_of(self, layer: str) -> Use:
+        return self._uses[self.network.layers[layer].activation, self.network.node_ref(layer)]
+
+    def _is_between_integers(self, add: str) -> bool:
+        """Whether a quantized Conv reads or produces each operand of a residual Add."""
+        operands = self.network.nodes[add].input
+        convs = (self._residuals[x, add] or _producing_conv(self.network, x) for x in operands)
+        qconfigs = (self._resolve(self._input_of(conv)) if conv else None for conv in convs)
+        return all(qconfig and qconfig.encoding for qconfig in qconfigs)
 
     def _shared_with(self, other: Use) -> QConfig | None:
         """Reuses the integers that another consumer reads, unless they are smoothed."""
@@ -158,23 +198,24 @@ def _encoding(rule: Rule, use: Use) -> Encoding | None:
 def _residual_operands(network: Network) -> Iterator[tuple[tuple[str, str], str | None]]:
     """The operands of Adds to quantize, as `(tensor, add), conv`: the Conv whose grid to share.
 
-    An operand that a Conv also reads is stored as integers anyway. Where two Convs' results meet,
-    one must be stored before the other can add it. That is the shortcut, which gets its own grid.
+    An operand that a Conv also reads is stored as integers anyway. One that a Conv produces gets
+    its own grid, since ONNX Runtime has an integer kernel only for a Conv whose result is integers.
     """
-
-    def is_conv(name: str | None) -> bool:
-        return name in network.layers and network.nodes[name or ""].op_type == "Conv"
-
-    order = {name: number for number, name in enumerate(network.nodes)}
-
-    def depth(tensor: str) -> int:
-        source = network.nodes[network.producers[tensor]].input[0]
-        return order.get(network.producers.get(source, ""), -1)
-
     for name, node in network.nodes.items():
         if node.op_type != "Add" or not all(map(network.is_activation, node.input)):
             continue
-        convs = {x: next(filter(is_conv, network.consumers[x]), None) for x in node.input}
-        yield from (((tensor, name), conv) for tensor, conv in convs.items() if conv)
-        if not any(convs.values()) and all(is_conv(network.producers.get(x)) for x in convs):
-            yield (min(convs, key=depth), name), None
+        readers = {x: (y for y in network.consumers[x] if _is_conv(network, y)) for x in node.input}
+        convs = {x: next(readers[x], None) for x in readers}
+        are_all = all(conv or _producing_conv(network, x) for x, conv in convs.items())
+        yield from (((tensor, name), conv) for tensor, conv in convs.items() if conv or are_all)
+
+
+def _is_conv(network: Network, name: str) -> bool:
+    return name in network.layers and network.nodes[name].op_type == "Conv"
+
+
+def _producing_conv(network: Network, tensor: str) -> str | None:
+    name = network.producers.get(tensor, "")
+    if name and network.nodes[name].op_type == "BatchNormalization":
+        name = network.producers.get(network.nodes[name].input[0], "")
+    return name if _is_conv(network, name) else None

@@ -1,8 +1,8 @@
 """A greedy search for each group's density and each layer's precision, to meet a budget.
 
-A move prunes a group further or quantizes a layer. Repeatedly taking the move with the least error
-per cost saved gives a path from the original to the smallest model. Errors do not quite add up, so
-a few candidates on that path are built and scored, and the best trial wins.
+A move prunes a group further, drops a block or quantizes a layer. Repeatedly taking the move with
+the least error per cost saved gives a path from the original to the smallest model. Errors do not
+quite add up, so a few candidates on that path are built and scored, and the best trial wins.
 """
 
 from __future__ import annotations
@@ -22,23 +22,31 @@ class Budget:
     drop: float | None = None  # Points of accuracy.
     seconds: float | None = None
     size: float | None = None  # Bytes.
+    speedup: float | None = None  # Over the original.
 
     def __post_init__(self) -> None:
         if self.drop is not None and not (isinstance(self.drop, Real) and math.isfinite(self.drop)):
             raise ConfigurationError(f"`max_drop` must be a number of points, not {self.drop!r}.")
-        for name, limit in ("max_latency", self.seconds), ("max_size", self.size):
+        limits = {"max_latency": self.seconds, "max_size": self.size, "min_speedup": self.speedup}
+        for name, limit in limits.items():
             if limit is not None and not (isinstance(limit, Real) and 0 < limit < math.inf):
                 raise ConfigurationError(f"`{name}` must be a positive number, not {limit!r}.")
 
-    def usage(self, seconds: float, size: float) -> float:
+    @property
+    def limits_cost(self) -> bool:
+        return bool(self.seconds or self.size or self.speedup)
+
+    def usage(self, seconds: float, size: float, speedup: float = 1) -> float:
         """Above 1 for a model that is too slow or too large."""
-        return max(seconds / (self.seconds or math.inf), size / (self.size or math.inf))
+        shares = seconds / (self.seconds or math.inf), size / (self.size or math.inf)
+        return max(*shares, (self.speedup or 0) / speedup)
 
 
 @dataclass(frozen=True)
 class Candidate:
     counts: Mapping[str, int]  # The number of units kept in each group.
     quantized: frozenset[str] = frozenset()
+    dropped: int = 0  # The number of blocks, which go in a fixed order.
 
 
 @dataclass(frozen=True)
@@ -47,9 +55,10 @@ class Trial:
     drop: float
     seconds: float
     size: int
+    speedup: float = 1
 
     def usage(self, budget: Budget) -> float:
-        return budget.usage(self.seconds, self.size)
+        return budget.usage(self.seconds, self.size, self.speedup)
 
     def meets(self, budget: Budget) -> bool:
         return self.usage(budget) <= 1 and (budget.drop is None or self.drop <= budget.drop)
@@ -63,6 +72,7 @@ class NodeCost:
     in_float: float
     in_int8: float
     groups: Sequence[str]
+    block: float = math.inf  # The position of its block in that order.
 
 
 @dataclass(frozen=True)
@@ -71,12 +81,15 @@ class SearchSpace:
     pruning_errors: Mapping[str, Mapping[int, float]]  # By group, then by falling count of units.
     quantization_errors: Mapping[str, float]  # By node. All errors are squared.
     costs: Sequence[NodeCost]
+    block_errors: Sequence[float] = ()
+    min_dropped: int = 0
 
     def _cost(self, candidate: Candidate, costs: Sequence[NodeCost]) -> float:
         return sum(
             (cost.in_int8 if cost.node in candidate.quantized else cost.in_float)
             * math.prod(candidate.counts[name] / self.sizes[name] for name in cost.groups)
             for cost in costs
+            if cost.block >= candidate.dropped
         )
 
     def path(self) -> list[tuple[Candidate, float]]:
@@ -93,8 +106,12 @@ class SearchSpace:
                 if fewer := next((other for other in errors if other < count), 0):
                     pruned = replace(start, counts={**start.counts, name: fewer})
                     yield pruned, errors[fewer] - errors[count], by_group[name]
+            if (block := start.dropped) < len(self.block_errors):
+                costs = [cost for cost in self.costs if cost.block == block]
+                yield replace(start, dropped=block + 1), self.block_errors[block], costs
 
-        current = Candidate({name: next(iter(x)) for name, x in self.pruning_errors.items()})
+        counts = {name: next(iter(x)) for name, x in self.pruning_errors.items()}
+        current = Candidate(counts, dropped=self.min_dropped)
         path = [(current, self._cost(current, self.costs))]
         while options := [
             (error / saving, saving, moved)
@@ -114,7 +131,7 @@ def search(
 ) -> tuple[Trial, list[Trial]]:
     """Bisects `path`. Returns the best trial, or else the closest to the budget, and all trials."""
     costs, trials = [cost for _, cost in path], list[Trial]()
-    limits_cost = bool(budget.seconds or budget.size)
+    limits_cost = budget.limits_cost
     low, high = (0 if len(path) > 1 else -1), len(path)  # The answer lies strictly between.
     goal = costs[0] / original_usage if limits_cost else math.sqrt(costs[0] * costs[-1])
     while high - low > 1 and len(trials) < _MAX_TRIALS:

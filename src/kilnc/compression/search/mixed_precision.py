@@ -1,4 +1,4 @@
-"""Meeting an accuracy budget with the fewest nodes kept in float."""
+"""Keeping sensitive nodes in float: those that stand out, or the fewest that meet a budget."""
 
 from __future__ import annotations
 
@@ -7,9 +7,36 @@ from collections.abc import Callable, Sequence
 
 from kilnc.compression.graph.network import Network
 from kilnc.compression.pipeline import Pipeline, as_source
+from kilnc.compression.quantize.gains import cycles_saved
 from kilnc.compression.quantize.qdq import quantize_model
 from kilnc.compression.search.sensitivity import quantization_errors
 from kilnc.compression.storage.plans import QuantizerPlan
+
+_GOOD_AGREEMENT, _GOOD_ERROR = 0.995, 0.03
+_OUTLIER = 2  # A layer's error for each cycle that it saves, over that of all the layers left.
+
+
+def sensitive_nodes(pipeline: Pipeline, network: Network, plan: QuantizerPlan) -> list[str]:
+    """Unless the model is good already, the layers that cost far more accuracy than they gain."""
+    automatic = [name for name in pipeline.qconfigs(network).automatic if name in plan.nodes]
+    if not (automatic[1:] and pipeline.samples):
+        return []
+    model = pipeline.compile(as_source(quantize_model(network, plan)))
+    *_, in_float = pipeline.original, *pipeline.models.values()  # Pruning's error does not count.
+    found = pipeline.compare(model, in_float, pipeline.samples)
+    if found.agreement >= _GOOD_AGREEMENT and found.error <= _GOOD_ERROR:
+        return []
+    errors = quantization_errors(network, plan, pipeline.samples, pipeline.progress)
+    pipeline.report["sensitivities"] = errors
+    savings = {name: max(cycles_saved(network, name, pipeline.targets), 1) for name in automatic}
+    left = sorted(automatic, key=lambda name: errors[name] ** 2 / savings[name])
+    while errors[left[-1]] ** 2 * sum(savings[x] for x in left) > _OUTLIER * savings[
+        left[-1]
+    ] * sum(errors[x] ** 2 for x in left):
+        left.pop()
+    qconfigs = pipeline.qconfigs(network, in_float=set(automatic) - set(left))
+    quantized = {use.node for use, qconfig in qconfigs.by_use.items() if qconfig.encoding}
+    return [name for name in plan.nodes if name not in quantized]
 
 
 def choose_float_nodes(

@@ -11,20 +11,15 @@ from functools import partial
 
 import numpy as np
 
-from kilnc.base.dtypes import Array
 from kilnc.base.progress import Progress
-from kilnc.base.target import find_target
-from kilnc.compiler.onnx import SourceModel
 from kilnc.compression.data.samples import Samples
+from kilnc.compression.evaluate.switches import SwitchedModel
 from kilnc.compression.graph.builder import ModelBuilder
-from kilnc.compression.graph.execution import compile_model
 from kilnc.compression.graph.network import Network
 from kilnc.compression.prune.groups import Group
 from kilnc.compression.prune.pruner import Pruner
 from kilnc.compression.quantize.qdq import switchable_model
 from kilnc.compression.storage.plans import QuantizerPlan
-from kilnc.measure.accuracy import relative_error
-from kilnc.runtime import NativeModel
 
 _NODE_BATCHES, _GROUP_BATCHES = 8, 16  # Output error is far less noisy than accuracy.
 _DENSITIES = [sixteenths / 16 for sixteenths in range(16, 1, -1)]
@@ -33,22 +28,20 @@ _DENSITIES = [sixteenths / 16 for sixteenths in range(16, 1, -1)]
 def quantization_errors(
     network: Network, plan: QuantizerPlan, samples: Samples, progress: Progress
 ) -> dict[str, float]:
-    """The outputs' relative error when each node alone is quantized, the worst first."""
-    few, settings = samples.at_most(_NODE_BATCHES), np.eye(len(plan.nodes), dtype=bool)
-    proto, switches = switchable_model(network, plan)
-    model = compile_model(SourceModel(proto, "The model"), few.shapes, network.threads)
-    errors = _errors(model, switches, settings, few, partial(progress, "Finding sensitive layers"))
-    means = (errors / len(few)).sum(0).tolist()
-    return dict(sorted(zip(plan.nodes, means, strict=True), key=lambda pair: -pair[1]))
+    """The logits' relative error when each node alone is quantized, the worst first."""
+    count = len(plan.nodes)
+    model = SwitchedModel(*switchable_model(network, plan), count, samples.at_most(_NODE_BATCHES))
+    errors = _each_alone(model, count, partial(progress, "Finding sensitive layers"))
+    return dict(sorted(zip(plan.nodes, errors, strict=True), key=lambda pair: -pair[1]))
 
 
 def pruning_errors(pruner: Pruner, progress: Progress) -> dict[str, dict[int, float]]:
     """For each group and number of kept units: its consumers' squared error, times its gain."""
-    groups, lanes = list(filter(pruner.is_searchable, pruner.groups.values())), find_target().lanes
+    groups = list(filter(pruner.is_searchable, pruner.groups.values()))
     errors = {name: {pruner.kept_count(group): 0.0} for name, group in pruner.groups.items()}
     for group, gain in zip(groups, _gains(pruner, groups, progress), strict=True):
         lost = np.cumsum([0, *pruner.evidence(group).elimination[1]]) * gain
-        counts = (group.kept_at(density, lanes) for density in _DENSITIES)
+        counts = (group.kept_at(density, pruner.lanes) for density in _DENSITIES)
         errors[group.name] = {count: float(lost[len(group) - count]) for count in counts}
     return errors
 
@@ -77,22 +70,16 @@ def _gains(pruner: Pruner, groups: list[Group], progress: Progress) -> list[floa
             is_on = builder.compute("Gather", [switches, switch], "is_on")
             node.input[0] = builder.compute("Where", [is_on, mean, node.input[0]], "masked")
         builder.nodes.append(node)
-    few, settings = pruner.samples.at_most(_GROUP_BATCHES), np.eye(len(groups) + 1, dtype=bool)[:-1]
-    model = compile_model(SourceModel(builder.model(), "The model"), few.shapes, network.threads)
-    step = partial(progress, "Finding sensitive channels")
-    errors = _errors(model, switches, settings, few, step)
-    return list((np.minimum(errors, 1e3) ** 2 / len(few)).sum(0) / local_errors)
+    model = SwitchedModel(
+        builder, switches, len(groups) + 1, pruner.samples.at_most(_GROUP_BATCHES)
+    )
+    errors = _each_alone(model, len(groups), partial(progress, "Finding sensitive channels"))
+    return list(np.square(errors) / local_errors)
 
 
-def _errors(
-    model: NativeModel, switches: str, settings: Array, samples: Samples, step: Callable[..., None]
-) -> Array:
-    """The outputs' relative error, as `[batch, setting]`, against those with all switches off."""
-    errors, all_off = np.zeros((len(samples), len(settings))), np.zeros(settings.shape[1], bool)
-    for row, batch in enumerate(samples):
-        exact = list(model.run({**batch.feeds, switches: all_off}).values())
-        for column, setting in enumerate(settings):
-            step(row * len(settings) + column, errors.size)
-            outputs = model.run({**batch.feeds, switches: setting})
-            errors[row, column] = relative_error(list(outputs.values()), exact)
+def _each_alone(model: SwitchedModel, count: int, step: Callable[[int, int], None]) -> list[float]:
+    errors = []
+    for switch in range(count):
+        step(switch, count)
+        errors.append(model.error([switch]))
     return errors

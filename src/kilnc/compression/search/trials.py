@@ -18,6 +18,8 @@ from kilnc.compression.storage.onnx_files import stored_bytes
 from kilnc.compression.storage.plans import QuantizerPlan
 from kilnc.measure.profile import step_seconds
 
+_LEFT_BY_REFIT = 0.25  # Of a dropped block's squared error.
+
 
 def best_trial(pipeline: Pipeline, pruner: Pruner | None, quantizes: bool, budget: Budget) -> Trial:
     scorer = pipeline.scorer
@@ -28,21 +30,22 @@ def best_trial(pipeline: Pipeline, pruner: Pruner | None, quantizes: bool, budge
 
     def run_trial(candidate: Candidate) -> Trial:
         network, plan = pipeline.network, full_plan
-        if pruner and (pruning := pruner.plan(candidate.counts)).groups:
+        if pruner and not (pruning := pruner.plan(candidate.counts, candidate.dropped)).is_empty:
             network = pipeline.network_of(pipeline.apply_pruner(pruner, pruning)[0])
             plan = pipeline.calibrate(network) if candidate.quantized else None
         plan = plan.without(float_nodes(network, plan, candidate)) if plan else QuantizerPlan()
         model = pipeline.compile(source := as_source(quantize_model(network, plan)))
         # The machine's speed drifts, so each candidate is timed against the original.
         timings = pipeline.benchmark({"original": pipeline.original, "new": model})
-        seconds = baseline / timings.speedup("new", over="original")
-        return Trial(candidate, scorer.drop(model), seconds, stored_bytes(source))
+        gain = timings.speedup("new", over="original")
+        return Trial(candidate, scorer.drop(model), baseline / gain, stored_bytes(source), gain)
 
     def row(trial: Trial) -> dict[str, Any]:
         groups = pruner.groups.values() if pruner else ()
         densities = [trial.candidate.counts[group.name] / len(group) for group in groups] or [1]
         return {
             "density": sum(densities) / len(densities),
+            "dropped_blocks": trial.candidate.dropped,
             "quantized_layers": len(trial.candidate.quantized),
             "seconds": trial.seconds,
             "bytes": trial.size,
@@ -57,9 +60,10 @@ def best_trial(pipeline: Pipeline, pruner: Pruner | None, quantizes: bool, budge
 
 
 def float_nodes(network: Network, plan: QuantizerPlan, candidate: Candidate) -> list[str]:
-    """A node that is not a layer is quantized only if it shares an input with a quantized layer."""
-    inputs = {tensor for name in candidate.quantized for tensor in network.nodes[name].input}
-    sharing = {name for name, entry in plan.nodes.items() if not inputs.isdisjoint(entry.tensors)}
+    """Any node but a layer is quantized only if quantized layers read or produce its inputs."""
+    layers = [network.nodes[name] for name in candidate.quantized if name in network.nodes]
+    tensors = {tensor for node in layers for tensor in (*node.input, *node.output)}
+    sharing = {name for name, entry in plan.nodes.items() if tensors.issuperset(entry.tensors)}
     quantized = candidate.quantized | (sharing - network.layers.keys())
     return [name for name in plan.nodes if name not in quantized]
 
@@ -69,23 +73,33 @@ def _search_space(
 ) -> SearchSpace:
     network, progress, groups = pipeline.network, pipeline.progress, pruner.groups if pruner else {}
     errors = quantization_errors(network, plan, pipeline.any_samples, progress) if plan else {}
-    if budget.size and not budget.seconds:
+    if budget.size and not (budget.seconds or budget.speedup):
         int8 = {name: float(math.prod(x.weight_shape)) for name, x in network.layers.items()}
         float32 = {name: 4 * size for name, size in int8.items()}
     else:
         float32 = _node_seconds(pipeline, network.source)
         int8 = _node_seconds(pipeline, as_source(quantize_model(network, plan))) if plan else {}
+    blocks: dict[str, float] = {}
+    if pruner:
+        fixed = pruner.block_share < 1
+        blocks = pruner.cheapest_blocks(
+            pruner.dropped_count if fixed else len(pruner.blocks) * 2 // 3
+        )
+    nodes = [pruner.blocks[name].nodes for name in blocks] if pruner else []
     costs = []
     for name, node in network.nodes.items():
         if (cost := float32.get(name)) is not None:
             tensors = {*node.input, *node.output}
             touched = [group.name for group in groups.values() if tensors & set(group.tensors)]
-            costs.append(NodeCost(name, cost, int8.get(name, cost), touched))
+            block = next((at for at, own in enumerate(nodes) if name in own), math.inf)
+            costs.append(NodeCost(name, cost, int8.get(name, cost), touched, block))
     return SearchSpace(
         {name: len(group) for name, group in groups.items()},
         pruning_errors(pruner, progress) if pruner else {},
         {name: error**2 for name, error in errors.items() if name in network.layers},
         costs,
+        [error * _LEFT_BY_REFIT for error in blocks.values()],
+        pruner.dropped_count if pruner else 0,
     )
 
 

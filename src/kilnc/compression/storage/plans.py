@@ -11,14 +11,15 @@ import numpy as np
 import pydantic
 
 from kilnc.base.dtypes import Array
-from kilnc.base.errors import ConfigurationError, unknown
+from kilnc.base.errors import ConfigurationError, InputError, unknown
 from kilnc.compression.config.documents import Document, StrictModel, read_document, validated
 from kilnc.compression.graph.network import Network
 
-FORMAT = 3  # Format 2 adds the pruner, and 3 narrow weights. A plan gets the least that holds it.
+# Format 2 adds the pruner, and 3 narrow weights and blocks. A plan gets the least that holds it.
+FORMAT = 3
 BlockSize = Literal[16, 32, 64, 128, 256]
 
-_MIN_SCALE = 1e-18  # Products of two scales, and reciprocals, stay well inside float32.
+MIN_SCALE = 1e-18  # Products of two scales, and reciprocals, stay well inside float32.
 _Factor = Annotated[float, pydantic.Field(ge=1e-30, le=1e30)]
 
 
@@ -54,7 +55,9 @@ class Grid(StrictModel):
         step = np.maximum(high, -low) / (half - 1) if symmetric else (high - low) / (2 * half - 1)
         # Any scale suits a channel of zeros, but a typical scale keeps its bias within an int32.
         typical = np.median(step[step > 0]) if step.any() else 1.0
-        scale = np.where(step > 0, np.maximum(step, _MIN_SCALE), typical)
+        scale = np.where(step > 0, np.maximum(step, MIN_SCALE), typical)
+        if not (scale <= 1e30).all():
+            raise InputError(f"A range that reaches {np.max([high, -low]):g} cannot be quantized.")
         zero = 0 if symmetric else (np.rint(-low / scale) - half * signed).astype(int).tolist()
         dtype: Any = "int8" if signed else "uint8"
         return Grid(type=dtype, bits=bits, scale=short_floats(scale), zero_point=zero)
@@ -94,6 +97,15 @@ class GroupPlan(StrictModel):
 class PrunerPlan(StrictModel):
     groups: dict[str, GroupPlan] = pydantic.Field(default={})
     refit: dict[str, pydantic.PositiveFloat] = pydantic.Field(default={})  # Each layer's damping.
+    blocks: list[str] | None = None  # The residual blocks that are dropped, each named by its Add.
+
+    def __repr_args__(self) -> list[tuple[str | None, Any]]:
+        """Checkpoints are keyed by the repr, and those from before `blocks` still resume."""
+        return [(name, value) for name, value in super().__repr_args__() if value is not None]
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.groups or self.blocks)
 
 
 class WeightFormat(StrictModel):
@@ -119,7 +131,7 @@ class Plan(StrictModel):
 
     @staticmethod
     def of(network: Network, pruner: PrunerPlan | None, quantizer: QuantizerPlan | None) -> Plan:
-        version, fingerprint = 2 if pruner else 1, network.fingerprint
+        version, fingerprint = (3 if pruner.blocks else 2) if pruner else 1, network.fingerprint
         return Plan(format=version, fingerprint=fingerprint, pruner=pruner, quantizer=quantizer)
 
     def to_json(self) -> dict[str, Any]:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kilnc.base.dtypes import Array
 from kilnc.base.errors import KilnError
-from kilnc.base.npz import read_arrays
 from kilnc.base.progress import progress_bar
+from kilnc.measure.feeds import made_up_feeds
 from kilnc.runtime import Model, load
 from kilnc.runtime.models.loading import is_compiled, read_model
+from kilnc.tools.cli.inputs import InputFlags, signature_of
 from kilnc.tools.cli.options import (
     parse_points,
     parse_shapes,
@@ -35,7 +37,7 @@ class ModelLoader:
     threads: int | None
     backends: str | None
     records: Path | None
-    inputs: Path | None = None  # To measure backends on.
+    inputs: InputFlags = field(default_factory=InputFlags)  # Backends are measured on them too.
     value: list[str] | None = None
     at: list[str] | None = None
     padding: str | None = None
@@ -52,6 +54,17 @@ class ModelLoader:
     def timed_shapes(self) -> Shapes:
         """To make up inputs with."""
         return {**next(iter(self.points), {}), **self.shapes}
+
+    @cached_property
+    def samples(self) -> list[dict[str, Array]]:
+        return self.inputs.read(
+            lambda: signature_of(
+                self.model if self.is_compiled else read_onnx(self.location), self.values
+            )
+        )
+
+    def feeds(self, model: Model) -> dict[str, Array]:
+        return self.samples[0] if self.samples else made_up_feeds(model, self.timed_shapes)
 
     def job(self, examples: Shapes | None = None) -> Job:
         from kilnc.compiler.job import Job  # A .kiln file runs without the compiler.
@@ -73,7 +86,7 @@ class ModelLoader:
         from kilnc.partition.redeclaration import shapes_of
         from kilnc.partition.selection import BackendSelection
 
-        feeds = read_arrays(self.inputs) if self.inputs else None
+        feeds = next(iter(self.samples), None)
         job = self.job(shapes_of(feeds))
         selection = BackendSelection.of(split_list(self.backends) or None, feeds=feeds)
         self.onnx_path = job.source.path

@@ -59,6 +59,24 @@ InputsOption = Annotated[
     Path | None,
     typer.Option("--inputs", help="An .npz with an array for each input. Default: generated."),
 ]
+DataOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--data", help="Samples: a folder of images or sounds, or .npz, .txt, .csv, .tsv or .jsonl."
+    ),
+]
+ProcessorOption = Annotated[
+    str | None,
+    typer.Option(
+        help="Makes feeds of them: a Hugging Face repository or folder, or FILE.py:FUNCTION."
+    ),
+]
+ColumnOption = Annotated[
+    list[str] | None, typer.Option(help="A table's column of text. Repeat it for a pair.")
+]
+MaxSamplesOption = Annotated[
+    int, typer.Option(min=1, help="Of a larger folder or table, a random subset is read.")
+]
 RecordsOption = Annotated[
     Path | None, typer.Option(metavar="DB", help="The tuning database. Default: your own.")
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import re
 import runpy
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,11 @@ def _import(module: str) -> dict[str, Any]:
 def import_plugins(modules: list[str] | None) -> None:
     for module in modules or ():
         _import(module)
+
+
+def load_processor(given: str | None) -> Callable[..., Any] | str | None:
+    """A repository's or a folder's name is passed on as it is."""
+    return load_function(given) if given and re.search(r"\.py$|.:\w+$", given.lower()) else given
 
 
 def load_function(given: str) -> Callable[..., Any]:

@@ -30,7 +30,7 @@ class Contents:
     title: str
     model: Model
     overview: dict[str, Any]
-    shapes: str = ""  # Of the inputs that the model was profiled on.
+    inputs: str = ""  # Those that the model was measured on: their origin and shapes.
     loops: Mapping[int, str] = field(default_factory=dict)  # By kernel number, like `trials`.
     trials: Mapping[int, Sequence[float]] = field(default_factory=dict)
     errors: Sequence[dict[str, Any]] = ()  # From `kilnc.track`.
@@ -78,7 +78,8 @@ def _summary(contents: Contents) -> Markup:
         "target": overview["target"],
     }
     shown = (tag("div", tag("b", value), noun) for noun, value in facts.items() if value)
-    return tag("div", shown, class_="facts")
+    origin = tag("p", f"Measured on {contents.inputs}.") if contents.seconds else None
+    return joined(tag("div", shown, class_="facts"), origin)
 
 
 def _graph(contents: Contents) -> Content:
@@ -127,7 +128,7 @@ def _profile(contents: Contents) -> Content:
     rate_columns = [">GFLOP/s", ">GB/s", ">Of roofline"]
     columns = ["Kernel", "Result", ">Launches", ">ms", ">Share", *rate_columns]
     rows = map(row, sorted(contents.kernels, key=lambda kernel: -kernel["seconds"]))
-    return joined(tag("p", f"Timed on {contents.shapes}."), table(columns, rows))
+    return table(columns, rows)
 
 
 def _tuning(contents: Contents) -> Content:
@@ -149,7 +150,7 @@ def _compression(contents: Contents) -> Content:
         ]
         for row in contents.errors
     ]
-    legend = "Relative error against the original, with the worst layers first."
+    legend = f"Relative error against the original, the worst layers first, on {contents.inputs}."
     columns = ["Node", "Operator", ">Added here", ">As ONNX defines it", ">As compiled"]
     return rows and joined(tag("p", legend), table(columns, rows))
 

@@ -11,10 +11,11 @@ import typer
 from kilnc.base.errors import KilnError
 from kilnc.base.progress import progress_bar
 from kilnc.measure.accuracy import TOLERANCES, relative_error
-from kilnc.measure.feeds import describe, feeds_for
+from kilnc.measure.feeds import describe
 from kilnc.measure.peers import Runner, check_peer, is_quantized, precision_of, start_peer
 from kilnc.measure.timer import ROUNDS, benchmark, time_once
 from kilnc.tools.cli import options
+from kilnc.tools.cli.inputs import InputFlags
 from kilnc.tools.cli.loader import ModelLoader
 from kilnc.tools.cli.options import split_list
 from kilnc.tools.cli.output import milliseconds, print_json, print_table, print_text
@@ -32,6 +33,9 @@ def bench(
     state: options.StateOption = None,
     last_position: options.LastPositionOption = None,
     inputs: options.InputsOption = None,
+    data: options.DataOption = None,
+    processor: options.ProcessorOption = None,
+    column: options.ColumnOption = None,
     onnx: Annotated[
         Path | None, typer.Option(help="The ONNX source of a .kiln MODEL, for --vs.")
     ] = None,
@@ -48,16 +52,17 @@ def bench(
     json: options.JsonOption = False,
 ) -> None:
     """Time a model, and compare its results and speed with other runtimes."""
-    flags = target, precision, threads, backends, records, inputs, value, at, padding
+    given = InputFlags(inputs, data, processor, column)
+    flags = target, precision, threads, backends, records, given, value, at, padding
     loader = ModelLoader(model, shape, *flags, state, last_position)
     peers = list(dict.fromkeys(split_list(vs)))
     for peer in peers:
         check_peer(peer)
     if peers and loader.is_compiled and onnx is None:
         raise KilnError("Other runtimes cannot open a .kiln file. Name its source with --onnx.")
-    ready = time_once(lambda: loader.model)
-    compiled = loader.model if inputs else loader.model._storable()  # Made-up feeds need ranks.
-    feeds = feeds_for(compiled, inputs, loader.timed_shapes)
+    samples, ready = loader.samples, time_once(lambda: loader.model)
+    compiled = loader.model if samples else loader.model._storable()  # Made-up feeds need ranks.
+    feeds = loader.feeds(compiled)
     runners: dict[str, Runner] = {"kilnc": lambda: list(compiled.run(feeds).values())}
     runners["kilnc"]()
     precision, path = precision_of(compiled), onnx or loader.onnx_path or Path()
@@ -85,9 +90,10 @@ def bench(
     passed = errors.get("kilnc", 0) <= tolerance
     if json:
         facts = {"threads": compiled.threads, "ready_seconds": ready, "reference": reference}
-        print_json({**facts, "passed": passed, "runtimes": rows})
+        print_json({**facts, "made_up_inputs": not samples, "passed": passed, "runtimes": rows})
     else:
-        print_text(f"{describe(feeds)}\n{compiled.threads} threads; ready in {ready:.1f} s\n")
+        print_text(f"On {given.origin}: {describe(feeds)}")
+        print(f"{compiled.threads} threads; ready in {ready:.1f} s\n")
         if built_for.startswith("cuda"):
             print(f"kilnc is on {built_for}. Of the peers, only torch uses a GPU.\n")
         print_table(

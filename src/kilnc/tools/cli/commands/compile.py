@@ -11,9 +11,10 @@ import typer
 from kilnc.base.errors import KilnError
 from kilnc.measure.timer import time_once
 from kilnc.tools.cli import options
+from kilnc.tools.cli.inputs import InputFlags
 from kilnc.tools.cli.loader import ModelLoader
 from kilnc.tools.cli.options import check_destination
-from kilnc.tools.cli.output import print_placement, print_result
+from kilnc.tools.cli.output import print_placement, print_result, print_text
 
 
 def compile(
@@ -34,7 +35,7 @@ def compile(
     json: options.JsonOption = False,
 ) -> None:
     """Compile an ONNX model to a .kiln file."""
-    flags = target, precision, threads, backends, records, inputs, value, at, padding
+    flags = target, precision, threads, backends, records, InputFlags(inputs), value, at, padding
     loader = ModelLoader(model, shape, *flags, state, last_position)
     if loader.is_compiled:
         raise KilnError(f"{model} is a .kiln file, by its name or contents. Give an ONNX model.")
@@ -43,6 +44,8 @@ def compile(
     size, placement = output.stat().st_size, loader.model.placement
     if not json and (len(placement) > 1 or backends not in (None, "native")):
         print_placement(placement)
+        if any(region.seconds for region in placement):
+            print_text(f"Timed on {loader.inputs.origin}.")
     report = {"output": str(output), "bytes": size, "seconds": seconds}
     report["placement"] = list(map(asdict, placement))
     print_result(json, report, f"Wrote {output} ({size / 1e6:.1f} MB) in {seconds:.1f} s.")

@@ -11,18 +11,16 @@ import kilnc
 from kilnc.base.errors import BudgetError, KilnError
 from kilnc.base.progress import progress_bar
 from kilnc.tools.cli import options
+from kilnc.tools.cli.commands.compress_report import print_explanation, print_report
 from kilnc.tools.cli.loader import read_onnx
 from kilnc.tools.cli.options import check_destination, refuse_to_overwrite
-from kilnc.tools.cli.output import milliseconds, print_json, print_table, print_text
-from kilnc.tools.cli.plugins import import_plugins, load_function
+from kilnc.tools.cli.output import print_json, print_text
+from kilnc.tools.cli.plugins import import_plugins, load_function, load_processor
 
 
 def compress(
     model: options.OnnxArgument,
-    data: Annotated[
-        Path | None,
-        typer.Option(help="An .npz with samples for each input and any labels, or a .txt."),
-    ] = None,
+    data: options.DataOption = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="The .onnx file to write. A .kiln name compiles too."),
@@ -40,8 +38,11 @@ def compress(
     max_size: Annotated[
         float | None, typer.Option(metavar="MB", help="File size budget. Implies a search.")
     ] = None,
+    min_speedup: Annotated[
+        float | None, typer.Option(metavar="TIMES", help="Speed to reach. Implies a search.")
+    ] = None,
     score_data: Annotated[
-        Path | None, typer.Option(help="Validation samples. Default: every second one of --data.")
+        Path | None, typer.Option(help="Validation samples. Default: a random half of --data.")
     ] = None,
     metric: Annotated[
         str | None, typer.Option(metavar="FILE:FUNCTION", help="Scores the outputs and labels.")
@@ -65,10 +66,14 @@ def compress(
         str | None,
         typer.Option(metavar="TYPE", help="Narrow only the weights: int4, int8, float16."),
     ] = None,
-    processor: Annotated[
-        str | None,
-        typer.Option(help="For text: a tokenizer's repository or folder, or FILE.py:FUNCTION."),
+    blocks: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="The fraction of residual blocks to keep.")
     ] = None,
+    processor: options.ProcessorOption = None,
+    column: options.ColumnOption = None,
+    label_column: Annotated[str | None, typer.Option(help="A table's column of labels.")] = None,
+    max_samples: options.MaxSamplesOption = 4096,
+    target: options.TargetOption = "host",
     checkpoints: Annotated[
         Path | None,
         typer.Option(help="Keep finished stages here. Default: beside the output, until done."),
@@ -88,8 +93,10 @@ def compress(
     if output is None:
         if not explain:
             raise KilnError("Name the file to write with -o, or use --explain to print the rules.")
-        rows = compression.explain(source, config, density, quantize, distill, weights=weights)
-        print_json({"explanation": rows}) if json else _print_explanation(rows)
+        rows = compression.explain(
+            source, config, density, quantize, distill, weights=weights, target=target
+        )
+        print_json({"explanation": rows}) if json else print_explanation(rows)
         return
     if save_plan is None and plan is None:
         save_plan = output.with_suffix(".plan.json") if output.name else None
@@ -112,11 +119,15 @@ def compress(
                 distill,
                 max_drop,
                 weights=weights,
-                processor=load_function(processor)
-                if processor and ".py:" in processor
-                else processor,
+                blocks=blocks,
+                target=target,
+                processor=load_processor(processor),
+                column=column,
+                label_column=label_column,
+                max_samples=max_samples,
                 max_latency=max_latency and max_latency / 1e3,
                 max_size=max_size and max_size * 1e6,
+                min_speedup=min_speedup,
                 checkpoints=stages,
                 metric=load_function(metric) if metric else None,
                 score_data=score_data,
@@ -129,7 +140,7 @@ def compress(
                 result.save_plan(save_plan)
             if compiled:
                 progress("Compiling", 0, 1)
-                kilnc.compile(output, threads=threads).save(compiled)
+                kilnc.compile(output, target=target, threads=threads).save(compiled)
             if checkpoints is None:
                 Checkpoints.at(stages).clear()
         except BudgetError as error:
@@ -142,8 +153,8 @@ def compress(
         print_json(files | report | ({"explanation": result.explanation} if explain else {}))
     else:
         if explain:
-            _print_explanation(result.explanation)
-        _print_report(report)
+            print_explanation(result.explanation)
+        print_report(report)
         if written := [str(path) for path in (output, save_plan, compiled) if path]:
             print_text(f"Wrote {' and '.join(written)}.")
     if failure:
@@ -167,65 +178,3 @@ def _check_destinations(
         check_destination(path, *inputs)
     if save_plan and save_plan.resolve() == output.resolve():
         raise KilnError(f"--output and --save-plan both name {output}. Change one.")
-
-
-def _print_explanation(rows: list[dict[str, str]]) -> None:
-    columns = ["Tensor", "Consumer", "Type", "Stage", "Method", "Rule"]
-    print_table(columns, ([row[title.lower()] for title in columns] for row in rows))
-    print()
-
-
-def _print_report(report: dict[str, Any]) -> None:
-    if trials := report.get("trials"):
-        _print_trials(trials)
-    if len(report["stages"]) > 1:
-        _print_stages(report["stages"])
-    sides = ("before", "after")
-    rows = [["Size, MB", *(f"{report['bytes'][side] / 1e6:.2f}" for side in sides)]]
-    if "seconds" in report:
-        rows.append(["Latency, ms", *(milliseconds(report["seconds"][side]) for side in sides)])
-    if accuracy := report.get("accuracy"):
-        rows.append(["Accuracy, points", *(f"{accuracy[side]:.2f}" for side in sides)])
-    print_table(["", ">Before", ">After"], rows)
-    print(f"\n{report['quantized_nodes']} nodes are quantized.")
-    if groups := report.get("pruned_groups"):
-        left, units = map(sum, zip(*groups.values(), strict=True))
-        print(f"{len(groups)} groups are pruned, to {left} of their {units} channels and heads.")
-    if kept := report.get("kept_in_float"):
-        print_text(f"Kept in float: {', '.join(kept)}.")
-    if accuracy:
-        measure, count = accuracy["measure"], accuracy["samples"]
-        print_text(f"Accuracy is {measure}, on {count} held-out samples.")
-    if "output_error" in report:
-        print(f"The outputs' relative error is {report['output_error']:.1e}.")
-
-
-def _print_trials(trials: list[dict[str, Any]]) -> None:
-    rows = (
-        [
-            f"{row['density']:.2f}",
-            row["quantized_layers"],
-            f"{row['bytes'] / 1e6:.2f}",
-            milliseconds(row["seconds"]),
-            f"{row['accuracy']:.2f}",
-            "chosen" * row["chosen"],
-        ]
-        for row in trials
-    )
-    print_table([">Mean density", ">Layers in int8", ">MB", ">ms", ">Accuracy", ""], rows)
-    print()
-
-
-def _print_stages(stages: list[dict[str, Any]]) -> None:
-    rows = (
-        [
-            row["stage"] + " (resumed)" * bool(row.get("resumed")),
-            f"{row['bytes'] / 1e6:.2f}",
-            milliseconds(row["seconds"]) if "seconds" in row else "",
-            f"{row['output_error']:.1e}" if "output_error" in row else "",
-            f"{row['drop']:.2f}" if "drop" in row else "",
-        ]
-        for row in stages
-    )
-    print_table(["After", ">MB", ">ms", ">Error", ">Points lost"], rows)
-    print()

@@ -10,6 +10,7 @@ import typer
 from kilnc.base.errors import KilnError
 from kilnc.runtime.models.loading import is_compiled
 from kilnc.tools.cli import options
+from kilnc.tools.cli.inputs import InputFlags
 from kilnc.tools.cli.loader import ModelLoader
 from kilnc.tools.cli.output import print_result
 
@@ -38,7 +39,7 @@ def export(
     backends = None if is_compiled(model) else "native"
     flags = target, precision, threads, backends, records
     loader = ModelLoader(
-        model, shape, *flags, None, value, at, padding, state, last_position, will_run=False
+        model, shape, *flags, InputFlags(), value, at, padding, state, last_position, will_run=False
     )
     paths = c_export.export(loader.model, output, name)
     sizes = {str(path): path.stat().st_size for path in paths}

@@ -9,11 +9,11 @@ import typer
 
 from kilnc.base.errors import KilnError, UnsupportedError
 from kilnc.base.progress import progress_bar
-from kilnc.measure.feeds import feeds_for
 from kilnc.measure.profile import summary
 from kilnc.runtime import NativeModel, Region
 from kilnc.runtime.models.loading import load_native
 from kilnc.tools.cli import options
+from kilnc.tools.cli.inputs import InputFlags
 from kilnc.tools.cli.loader import ModelLoader
 from kilnc.tools.cli.options import check_destination
 from kilnc.tools.cli.output import (
@@ -53,6 +53,9 @@ def inspect(
     state: options.StateOption = None,
     last_position: options.LastPositionOption = None,
     inputs: options.InputsOption = None,
+    data: options.DataOption = None,
+    processor: options.ProcessorOption = None,
+    column: options.ColumnOption = None,
     target: options.TargetOption = "host",
     precision: options.PrecisionOption = "f32",
     threads: options.ThreadsOption = None,
@@ -64,14 +67,15 @@ def inspect(
     level = ir and ir.lower()
     if level is not None and level not in LEVELS:
         raise KilnError(f"Unknown level {ir!r}. Choose from: {', '.join(LEVELS)}.")
-    flags = target, precision, threads, backends, records, inputs, value, at, padding
+    given = InputFlags(inputs, data, processor, column)
+    flags = target, precision, threads, backends, records, given, value, at, padding
     loader = ModelLoader(model, shape, *flags, state, last_position)
     if original and not html:
         raise KilnError("--original needs --html.")
     if html and level:
         raise KilnError("--html cannot be combined with --ir. Leave one out.")
     if html:
-        check_destination(html, model, inputs, original, records)
+        check_destination(html, model, given.path, original, records)
     if level is not None:
         listings = _listings(*_open_native(loader), level, kernel)
         text = "\n\n".join(f"# {title}\n{listing}" for title, listing in listings.items())
@@ -84,12 +88,12 @@ def inspect(
         write_page(loader, compiled, html, original)
         print_result(json, {"output": str(html)}, f"Wrote {html}.")
         return
-    feeds = feeds_for(compiled, inputs, loader.timed_shapes) if profile else None
+    feeds = loader.feeds(compiled) if profile else None
     report = overview(compiled, feeds)
     if json:
-        print_json(report)
+        print_json(report | ({"made_up_inputs": not given.path} if profile else {}))
     else:
-        _print_report(report, compiled.placement, profile)
+        _print_report(report, compiled.placement, given.origin * profile)
 
 
 def _open_native(loader: ModelLoader) -> tuple[NativeModel, Compilation | None]:
@@ -133,7 +137,8 @@ def _listings(
     return {title: kernels[number].show(level) for number, title in titles.items()}
 
 
-def _print_report(report: dict[str, Any], placement: list[Region], profiled: bool) -> None:
+def _print_report(report: dict[str, Any], placement: list[Region], profiled: str) -> None:
+    """`profiled` says on which inputs, or is empty."""
     for role in ("input", "output"):
         for name, spec in report[f"{role}s"].items():
             print_text(f"{role} {name}: {spec}")
@@ -158,5 +163,5 @@ def _print_report(report: dict[str, Any], placement: list[Region], profiled: boo
     if profiled:
         operations, moved = (rate / 1e9 for rate in report["roofline"].values())
         total = milliseconds(sum(kernel["seconds"] for kernel in kernels))
-        print(f"\n{total} ms on {report['threads']} threads.")
+        print_text(f"\n{total} ms on {report['threads']} threads, on {profiled}.")
         print(f"The roofline is {operations:.0f} GFLOP/s and {moved:.0f} GB/s.")

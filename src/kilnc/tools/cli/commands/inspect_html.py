@@ -12,7 +12,7 @@ from kilnc.base.files import replacing
 from kilnc.base.progress import progress_bar
 from kilnc.base.target import find_target
 from kilnc.compiler.records import Records, Trial, cpu_key
-from kilnc.measure.feeds import describe, feeds_for
+from kilnc.measure.feeds import describe
 from kilnc.runtime import Model
 from kilnc.runtime.models.model import Feeds
 from kilnc.tools.cli.loader import ModelLoader, read_onnx
@@ -22,12 +22,12 @@ from kilnc.tools.overview import overview
 
 def write_page(loader: ModelLoader, model: Model, path: Path, original: str | None) -> None:
     can_run = not any(native.obstacle for native in model.natives)
-    feeds = feeds_for(model, loader.inputs, loader.shapes) if can_run else None
+    feeds = loader.feeds(model) if can_run else None
     contents = Contents(
         Path(loader.location).name,
         model,
         overview(model, feeds),
-        describe(feeds or {}) or "no inputs",
+        loader.inputs.origin + (f": {describe(feeds)}" if feeds else ""),
         dict(enumerate(show() for native in model.natives for show in native.artifact.loops)),
         _trials(model, loader.records),
         _errors(loader, original, feeds) if original and feeds else (),
@@ -59,4 +59,4 @@ def _errors(loader: ModelLoader, original: str, feeds: Feeds) -> list[dict[str, 
 
     models = read_onnx(original), read_onnx(loader.location)
     with progress_bar() as progress:
-        return track(*models, [feeds], threads=loader.threads, progress=progress)
+        return track(*models, loader.samples or [feeds], threads=loader.threads, progress=progress)

@@ -7,9 +7,10 @@ from typing import Annotated
 
 import typer
 
-from kilnc.base.npz import read_arrays, write_arrays
+from kilnc.base.npz import write_arrays
 from kilnc.measure.feeds import describe
 from kilnc.tools.cli import options
+from kilnc.tools.cli.inputs import InputFlags
 from kilnc.tools.cli.loader import ModelLoader
 from kilnc.tools.cli.options import refuse_to_overwrite
 from kilnc.tools.cli.output import print_result
@@ -34,9 +35,9 @@ def run(
 ) -> None:
     """Run a model on the arrays in an .npz file."""
     refuse_to_overwrite(output, model, inputs)
-    feeds = read_arrays(inputs)
-    flags = target, precision, threads, backends, records, inputs, value, at, padding
+    flags = target, precision, threads, backends, records, InputFlags(inputs), value, at, padding
     loader = ModelLoader(model, shape, *flags, state, last_position)
+    (feeds,) = loader.samples
     results = loader.model.run(feeds)
     write_arrays(output, results)
     arrays = {name: {"dtype": x.dtype.name, "shape": x.shape} for name, x in results.items()}

@@ -11,7 +11,7 @@ from kilnc.base.progress import progress_bar
 from kilnc.tools.cli import options
 from kilnc.tools.cli.loader import read_onnx
 from kilnc.tools.cli.output import print_json, print_table
-from kilnc.tools.cli.plugins import import_plugins
+from kilnc.tools.cli.plugins import import_plugins, load_processor
 
 _ERRORS = {
     "added": ">Added here",
@@ -26,7 +26,10 @@ def track(
     compressed: Annotated[
         str, typer.Argument(metavar="COMPRESSED", help="From kilnc compress, or another tool.")
     ],
-    data: Annotated[Path, typer.Option(help="An .npz with samples for each input.")],
+    data: Annotated[Path, typer.Option(help="Samples, as for kilnc compress.")],
+    processor: options.ProcessorOption = None,
+    column: options.ColumnOption = None,
+    max_samples: options.MaxSamplesOption = 4096,
     tensor: Annotated[
         list[str] | None, typer.Option(help="A tensor to track. Default: every layer's output.")
     ] = None,
@@ -43,7 +46,15 @@ def track(
     models = read_onnx(original), read_onnx(compressed)
     with progress_bar() as progress:
         rows = compression.track(
-            *models, data, tensor or None, config, threads=threads, progress=progress
+            *models,
+            data,
+            tensor or None,
+            config,
+            processor=load_processor(processor),
+            column=column,
+            max_samples=max_samples,
+            threads=threads,
+            progress=progress,
         )[:top]
     if json:
         print_json({"tensors": rows})

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kilnc.base.npz import read_arrays
 from kilnc.base.progress import progress_bar
 from kilnc.measure.profile import summary
 from kilnc.runtime import Model
 from kilnc.tools.cli import options
+from kilnc.tools.cli.inputs import InputFlags, signature_of
 from kilnc.tools.cli.loader import read_onnx
 from kilnc.tools.cli.options import check_destination, parse_shapes, parse_values
 from kilnc.tools.cli.output import milliseconds, print_json, print_table, print_text
@@ -32,6 +33,9 @@ def tune(
     at: options.AtOption = None,
     padding: options.PaddingOption = None,
     inputs: options.InputsOption = None,
+    data: options.DataOption = None,
+    processor: options.ProcessorOption = None,
+    column: options.ColumnOption = None,
     records: options.RecordsOption = None,
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler to measure on.")
@@ -49,9 +53,10 @@ def tune(
     from kilnc import tuning
     from kilnc.compiler.records import Records
 
-    source = read_onnx(model)
+    source, values = read_onnx(model), parse_values(value)
+    given = InputFlags(inputs, data, processor, column)
     if output:
-        check_destination(output, *source.files, inputs, Records(records).path)
+        check_destination(output, *source.files, given.path, Records(records).path)
     try:
         with progress_bar() as progress:
             result = tuning.tune(
@@ -64,8 +69,8 @@ def tune(
                 records,
                 at=options.parse_points(at),
                 padding=padding,
-                feeds=read_arrays(inputs) if inputs else None,
-                values=parse_values(value),
+                feeds=next(iter(given.read(partial(signature_of, source, values))), None),
+                values=values,
                 cluster=cluster,
                 from_chooser=chooser,
                 seed=seed,
@@ -78,9 +83,11 @@ def tune(
         result.model.save(output)
     if json:
         facts = {name: getattr(result, name) for name in ("speedup", "found_speedup", "trials")}
+        facts["made_up_inputs"] = not given.path
         kernels = list(map(asdict, result.kernels))
         print_json({"output": output and str(output), **facts, "kernels": kernels})
     else:
+        print_text(f"Timed on {given.origin}.\n")
         _print_gains(result, output)
 
 
