@@ -35,6 +35,7 @@ from kilnc.measure import timer
 from kilnc.runtime import NativeModel
 
 _TIMED_ROUNDS = 5
+_TRIAL_BATCHES = 128  # A search calibrates many times, and more data hardly changes a range.
 
 
 def as_source(proto: onnx.ModelProto) -> SourceModel:
@@ -120,9 +121,10 @@ class Pipeline:
         self._record(stage, trained, resumed=details.pop("resumed", False), training=details)
         return trained
 
-    def calibrate(self, network: Network) -> QuantizerPlan:
+    def calibrate(self, network: Network, is_trial: bool = False) -> QuantizerPlan:
         assert self.samples is not None
-        return calibrate(self.qconfigs(network), self.samples, self.progress)
+        samples = self.samples.at_most(_TRIAL_BATCHES) if is_trial else self.samples
+        return calibrate(self.qconfigs(network), samples, self.progress)
 
     def qconfigs(self, network: Network, in_float: Collection[str] = ()) -> QConfigMapping:
         strategies = self.configuration.strategies(QUANTIZER)

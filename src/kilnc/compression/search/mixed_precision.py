@@ -13,6 +13,7 @@ from kilnc.compression.search.sensitivity import quantization_errors
 from kilnc.compression.storage.plans import QuantizerPlan
 
 _GOOD_AGREEMENT, _GOOD_ERROR = 0.995, 0.03
+_CHECKED_BATCHES = 256
 _OUTLIER = 2  # A layer's error for each cycle that it saves, over that of all the layers left.
 
 
@@ -23,7 +24,7 @@ def sensitive_nodes(pipeline: Pipeline, network: Network, plan: QuantizerPlan) -
         return []
     model = pipeline.compile(as_source(quantize_model(network, plan)))
     *_, in_float = pipeline.original, *pipeline.models.values()  # Pruning's error does not count.
-    found = pipeline.compare(model, in_float, pipeline.samples)
+    found = pipeline.compare(model, in_float, pipeline.samples.at_most(_CHECKED_BATCHES))
     if found.agreement >= _GOOD_AGREEMENT and found.error <= _GOOD_ERROR:
         return []
     errors = quantization_errors(network, plan, pipeline.samples, pipeline.progress)

@@ -18,13 +18,11 @@ from kilnc.compression.storage.onnx_files import stored_bytes
 from kilnc.compression.storage.plans import QuantizerPlan
 from kilnc.measure.profile import step_seconds
 
-_LEFT_BY_REFIT = 0.25  # Of a dropped block's squared error.
-
 
 def best_trial(pipeline: Pipeline, pruner: Pruner | None, quantizes: bool, budget: Budget) -> Trial:
     scorer = pipeline.scorer
     assert scorer is not None
-    full_plan = pipeline.calibrate(pipeline.network) if quantizes else None
+    full_plan = pipeline.calibrate(pipeline.network, is_trial=True) if quantizes else None
     path = _search_space(pipeline, pruner, full_plan, budget).path()
     baseline = pipeline.benchmark({"original": pipeline.original}).seconds("original")
 
@@ -32,7 +30,7 @@ def best_trial(pipeline: Pipeline, pruner: Pruner | None, quantizes: bool, budge
         network, plan = pipeline.network, full_plan
         if pruner and not (pruning := pruner.plan(candidate.counts, candidate.dropped)).is_empty:
             network = pipeline.network_of(pipeline.apply_pruner(pruner, pruning)[0])
-            plan = pipeline.calibrate(network) if candidate.quantized else None
+            plan = pipeline.calibrate(network, is_trial=True) if candidate.quantized else None
         plan = plan.without(float_nodes(network, plan, candidate)) if plan else QuantizerPlan()
         model = pipeline.compile(source := as_source(quantize_model(network, plan)))
         # The machine's speed drifts, so each candidate is timed against the original.
@@ -98,7 +96,7 @@ def _search_space(
         pruning_errors(pruner, progress) if pruner else {},
         {name: error**2 for name, error in errors.items() if name in network.layers},
         costs,
-        [error * _LEFT_BY_REFIT for error in blocks.values()],
+        list(blocks.values()),
         pruner.dropped_count if pruner else 0,
     )
 
