@@ -12,28 +12,32 @@ from kilnc.compression.quantize.qdq import quantize_model
 from kilnc.compression.search.sensitivity import quantization_errors
 from kilnc.compression.storage.plans import QuantizerPlan
 
-_GOOD_AGREEMENT, _GOOD_ERROR = 0.995, 0.03
+_GOOD_ERROR = 0.05  # Of the outputs.
 _CHECKED_BATCHES = 256
 _OUTLIER = 2  # A layer's error for each cycle that it saves, over that of all the layers left.
 
 
 def sensitive_nodes(pipeline: Pipeline, network: Network, plan: QuantizerPlan) -> list[str]:
-    """Unless the model is good already, the layers that cost far more accuracy than they gain."""
+    """The layers that cost far more accuracy than they gain, until the error is small enough."""
     automatic = [name for name in pipeline.qconfigs(network).automatic if name in plan.nodes]
     if not (automatic[1:] and pipeline.samples):
         return []
     model = pipeline.compile(as_source(quantize_model(network, plan)))
     *_, in_float = pipeline.original, *pipeline.models.values()  # Pruning's error does not count.
     found = pipeline.compare(model, in_float, pipeline.samples.at_most(_CHECKED_BATCHES))
-    if found.agreement >= _GOOD_AGREEMENT and found.error <= _GOOD_ERROR:
+    if found.error <= _GOOD_ERROR:
         return []
     errors = quantization_errors(network, plan, pipeline.samples, pipeline.progress)
     pipeline.report["sensitivities"] = errors
     savings = {name: max(cycles_saved(network, name, pipeline.targets), 1) for name in automatic}
-    left = sorted(automatic, key=lambda name: errors[name] ** 2 / savings[name])
-    while errors[left[-1]] ** 2 * sum(savings[x] for x in left) > _OUTLIER * savings[
-        left[-1]
-    ] * sum(errors[x] ** 2 for x in left):
+    squares = {name: errors[name] ** 2 for name in automatic}
+    left = sorted(automatic, key=lambda name: squares[name] / savings[name])
+    enough = sum(squares.values()) * (_GOOD_ERROR / found.error) ** 2
+    while (total := sum(squares[name] for name in left)) > enough:
+        if squares[left[-1]] / savings[left[-1]] <= _OUTLIER * total / sum(
+            savings[x] for x in left
+        ):
+            break
         left.pop()
     qconfigs = pipeline.qconfigs(network, in_float=set(automatic) - set(left))
     quantized = {use.node for use, qconfig in qconfigs.by_use.items() if qconfig.encoding}
