@@ -1,6 +1,6 @@
 """Residual blocks, which are dropped whole: `x + f(x)` becomes `x`.
 
-With little data that costs less accuracy, for the time saved, than thinning all layers alike
+With little data that can cost less accuracy, for the time saved, than thinning all layers alike
 (Wang and Wu, "Practical Network Acceleration with Tiny Sets", 2022).
 """
 
