@@ -89,7 +89,7 @@ def empty_state(model, batch=1, dtype=np.float32):
     return {name: np.zeros((batch, GROUPS, 0, SIZE), dtype) for name in names}
 
 
-def write_folder(folder, model, name="model.onnx"):
+def write_folder(folder, model, name="model.onnx", encoding="utf-8-sig"):
     """Its tokens are bytes, then `<end>`, and then words."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -107,7 +107,7 @@ def write_folder(folder, model, name="model.onnx"):
         "chat_template": template,
         "eos_token": {"__type": "AddedToken", "content": "<end>"},
     }
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings), "utf-8-sig")
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings), encoding)
     config = {"eos_token_id": [256], "max_position_embeddings": CONTEXT}
     (folder / "config.json").write_text(json.dumps(config))
     return folder

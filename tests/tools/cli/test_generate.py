@@ -8,7 +8,7 @@ from tests.support.decoders import decoder, write_folder
 
 
 def test_from_a_float_model_to_text(kilnc):  # noqa: F811
-    write_folder(Path("folder"), decoder(layers=1))
+    write_folder(Path("folder"), decoder(layers=1), encoding="utf-8")
     Path("text.txt").write_text("Some text to calibrate on. " * 9)
     kilnc("compress folder/model.onnx --weights INT4 --data text.txt -o folder/small.onnx")
     kilnc("compile folder/small.onnx --state auto --last-position logits -o folder/small.kiln")
