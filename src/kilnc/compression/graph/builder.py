@@ -32,6 +32,11 @@ class ModelBuilder:
         self._constants[name := self.unique_name(stem)] = np.asarray(value)
         return name
 
+    def switch(self, switches: str, index: int | Array) -> str:
+        """Reads one of the `switches`, or an array of them."""
+        position = self.constant("index", np.asarray(index, np.int64))
+        return self.compute("Gather", [switches, position], "switch")
+
     def switches(self, count: int) -> str:
         """Adds an input of `count` booleans, so that one compiled model can try many edits."""
         name = self.unique_name("switches")

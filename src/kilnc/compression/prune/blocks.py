@@ -96,8 +96,7 @@ def elimination(
         builder.nodes.append(node)
         if name in blocks:
             result, node.output[0] = node.output[0], builder.unique_name(node.output[0])
-            index = builder.constant("index", np.int64(names.index(name)))
-            is_dropped = builder.compute("Gather", [switches, index], "switch")
+            is_dropped = builder.switch(switches, names.index(name))
             mean = builder.constant("mean", means[name])
             without = builder.compute("Add", [blocks[name].shortcut, mean], "without")
             builder.add_node("Where", [is_dropped, without, node.output[0]], result)

@@ -60,8 +60,7 @@ def switchable_model(network: Network, plan: QuantizerPlan) -> tuple[ModelBuilde
             node = deepcopy(original)
             node.name, node.output[:] = builder.unique_name(name), outputs
             builder.quantize_node(name, node, entry, may_fold_bias=False)
-        index = builder.constant("index", np.int64(indices[name]))
-        switch = builder.compute("Gather", [switches, index], "switch")
+        switch = builder.switch(switches, indices[name])
         for tensor, *options in zip(original.output, *results, strict=True):
             if tensor:
                 builder.add_node("Where", [switch, *options], tensor)

@@ -34,9 +34,8 @@ def sensitive_nodes(pipeline: Pipeline, network: Network, plan: QuantizerPlan) -
     left = sorted(automatic, key=lambda name: squares[name] / savings[name])
     enough = sum(squares.values()) * (_GOOD_ERROR / found.error) ** 2
     while (total := sum(squares[name] for name in left)) > enough:
-        if squares[left[-1]] / savings[left[-1]] <= _OUTLIER * total / sum(
-            savings[x] for x in left
-        ):
+        worst, average = left[-1], total / sum(savings[name] for name in left)
+        if squares[worst] / savings[worst] <= _OUTLIER * average:
             break
         left.pop()
     qconfigs = pipeline.qconfigs(network, in_float=set(automatic) - set(left))

@@ -65,9 +65,8 @@ def _gains(pruner: Pruner, groups: list[Group], progress: Progress) -> list[floa
             local_errors[index] += consumer.harm(rows.ravel())
     for name, node in deepcopy(network.nodes).items():
         if name in indices and (layer := network.layers[name]):
-            tables = (network.along_channels(layer, x[name]) for x in (indices, means))
-            switch, mean = (builder.constant("constant", table) for table in tables)
-            is_on = builder.compute("Gather", [switches, switch], "is_on")
+            is_on = builder.switch(switches, network.along_channels(layer, indices[name]))
+            mean = builder.constant("mean", network.along_channels(layer, means[name]))
             node.input[0] = builder.compute("Where", [is_on, mean, node.input[0]], "masked")
         builder.nodes.append(node)
     model = SwitchedModel(
