@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import kilnc
+from kilnc.compression.graph.moments import Moments
 from kilnc.compression.narrow.rounding import round_rows
 from kilnc.compression.storage.plans import WeightFormat
 from kilnc.measure.accuracy import relative_error
@@ -50,18 +51,28 @@ def test_each_kind_of_layer_runs_in_both_runtimes(weights, share, error):
     assert kilnc.compress(layers(), plan=result.plan).model == result.model
 
 
+def rounding_error(rows, calibration, unseen, symmetric=False):
+    (moments := Moments("x", 72)).add(calibration)
+    blocks = round_rows(rows, WeightFormat(type="int4", symmetric=symmetric), moments)
+    real = (blocks.codes - np.float32(blocks.zeros)[..., None]) * blocks.scales[..., None]
+    return np.linalg.norm(unseen @ (real.reshape(len(rows), -1)[:, :72] - rows).T)
+
+
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_data_makes_up_for_rounding(symmetric):
-    rows, x, unseen = normal(random, 50, 72), correlated(500), correlated(100)
+    rows, x, unseen = normal(random, 50, 72), correlated(2000), correlated(100)
     rows[0], rows[1, :32] = 0, 3
+    calibrated, blind, silent = (
+        rounding_error(rows, data, unseen, symmetric) for data in (x, x[:0], 0 * x)
+    )
+    assert calibrated < 0.3 * blind
+    assert silent == blind
 
-    def error(moments):
-        blocks = round_rows(rows, WeightFormat(type="int4", symmetric=symmetric), moments)
-        real = (blocks.codes - np.float32(blocks.zeros)[..., None]) * blocks.scales[..., None]
-        return np.linalg.norm(unseen @ (real.reshape(50, -1)[:, :72] - rows).T)
 
-    assert error(x.T @ x) < 0.3 * error(None)
-    assert error(np.zeros((72, 72), np.float32)) == error(None)
+@pytest.mark.parametrize("count", [8, 60, 200])
+def test_chance_correlations_in_a_few_samples_do_little_harm(count):
+    rows, x, unseen = (normal(random, size, 72) for size in (200, count, 1000))
+    assert rounding_error(rows, x, unseen) < 1.12 * rounding_error(rows, x[:0], unseen)
 
 
 def test_strategies_choose_by_layer():

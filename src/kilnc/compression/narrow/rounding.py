@@ -1,7 +1,8 @@
 """Finding each block's grid, and each weight's code on it.
 
 With data, the rounding error of each input channel is made up for by the channels not yet rounded,
-as in GPTQ (Frantar et al., 2022). The channels with the largest inputs go first.
+as in GPTQ (Frantar et al., 2022). The channels with the largest inputs go first. It is computed in
+the form of LDLQ (Chee et al., 2023), which gives the same codes and inverts no matrix.
 """
 
 from __future__ import annotations
@@ -11,19 +12,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from kilnc.base.dtypes import Array
+from kilnc.compression.graph.moments import Moments
 from kilnc.compression.storage.plans import WeightFormat
 
-_SHRINKS = (
-    1.0,
-    0.97,
-    0.94,
-    0.91,
-    0.88,
-    0.84,
-    0.8,
-)  # Of a block's range. Outliers are then clipped.
+# Of a block's range. Outliers are then clipped.
+_SHRINKS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.84, 0.8)
+_SHRINKAGE = 0.5  # Added to the diagonal, as a share of it, with as many samples as channels.
 _CHUNK = 1 << 16  # Weights that stay in cache while their grids are tried.
-_BATCH = 64  # Channels whose errors go to the later ones in one matrix product.
+_BATCH = 64  # Channels that take the earlier ones' errors in one matrix product.
 
 
 @dataclass(frozen=True)
@@ -34,18 +30,14 @@ class Blocks:
 
 
 def round_rows(
-    rows: Array, format: WeightFormat, moments: Array | None = None, damping: float = 0.01
+    rows: Array, format: WeightFormat, inputs: Moments | None = None, damping: float = 0.01
 ) -> Blocks:
-    """`moments` is the mean of the outer products of the inputs that the rows multiply."""
+    """`inputs` describes what the rows multiply."""
     (count, length), size = rows.shape, format.block_size
     blocks = np.pad(rows, ((0, 0), (0, -length % size))).reshape(count, -1, size)
-    importance: Array = np.ones(length, np.float32)
-    if moments is not None and (level := np.diag(moments).mean()) > 0:
-        moments = moments / level + damping * np.eye(length, dtype=np.float32)
-        importance = np.diag(moments)
-    else:
-        moments = None
-    importance = np.pad(importance, (0, -length % size)).reshape(-1, size)
+    moments = _hessian(inputs, damping) if inputs and inputs.count else None
+    importance = np.ones(length, np.float32) if moments is None else np.diag(moments)
+    importance = np.pad(importance.astype(np.float32), (0, -length % size)).reshape(-1, size)
     step = max(_CHUNK // blocks[0].size, 1)
     grids = [_grid(blocks[at : at + step], importance, format) for at in range(0, count, step)]
     scales, zeros = map(np.concatenate, zip(*grids, strict=True))
@@ -54,6 +46,21 @@ def round_rows(
     if moments is not None:
         codes.reshape(count, -1)[:, :length] = _compensated(rows, scales, zeros, moments, format)
     return Blocks(codes, scales, zeros.astype(np.uint8))
+
+
+def _hessian(inputs: Moments, damping: float) -> Array | None:
+    """The mean outer product, damped. None if the inputs were all zero.
+
+    With few samples for its channels, most of the correlation is chance, and an error that is moved
+    by it would grow on other data. So the diagonal then counts for more.
+    """
+    moments: Array = inputs.covariance + np.outer(inputs.mean, inputs.mean)
+    if (level := np.diag(moments).mean()) <= 0:
+        return None
+    moments /= level
+    weight = 1 + _SHRINKAGE * len(moments) / inputs.count
+    np.fill_diagonal(moments, np.diag(moments) * weight + damping)
+    return moments
 
 
 def _codes(values: Array, scales: Array, zeros: Array, top: int) -> Array:
@@ -97,19 +104,17 @@ def _compensated(
     rows: Array, scales: Array, zeros: Array, moments: Array, format: WeightFormat
 ) -> Array:
     order = np.argsort(-np.diag(moments), kind="stable")
-    inverse = np.linalg.inv(moments[np.ix_(order, order)].astype(np.float64))
-    # Row i says how an error in channel i is best shared among the later channels.
-    shares = np.linalg.cholesky((inverse + inverse.T) / 2).T
-    shares = (shares / np.diag(shares)[:, None]).astype(np.float32)
-    channels, scales, zeros = (np.ascontiguousarray(x) for x in (rows.T[order], scales.T, zeros.T))
-    codes, top = np.empty(channels.shape, np.uint8), (1 << format.bits) - 1
+    # Column i says how much of each earlier channel's error channel i should make up for.
+    shares = np.linalg.cholesky(moments[np.ix_(order[::-1], order[::-1])])[::-1, ::-1]
+    shares = np.ascontiguousarray(shares / np.diag(shares), np.float32)
+    errors, scales, zeros = (np.ascontiguousarray(x) for x in (rows.T[order], scales.T, zeros.T))
+    codes, top = np.empty(errors.shape, np.uint8), (1 << format.bits) - 1
     for start in range(0, len(order), _BATCH):
         end = min(start + _BATCH, len(order))
-        errors = np.empty_like(channels[start:end])
+        wanted = errors[start:end] + shares[:start, start:end].T @ errors[:start]
         for at in range(start, end):
-            values = channels[at] - shares[start:at, at] @ errors[: at - start]
+            values = wanted[at - start] + shares[start:at, at] @ errors[start:at]
             scale, zero = (x[order[at] // format.block_size] for x in (scales, zeros))
             codes[order[at]] = own = _codes(values, scale, zero, top)
-            errors[at - start] = values - (own - zero) * scale
-        channels[end:] -= shares[start:end, end:].T @ errors
+            errors[at] -= (own - zero) * scale  # Until now, it held the weights.
     return codes.T

@@ -11,14 +11,15 @@ import xxhash
 
 from kilnc.base import dims
 from kilnc.base.dtypes import Array
-from kilnc.base.errors import ConfigurationError, InputError, ModelError, unknown
+from kilnc.base.errors import ConfigurationError, ModelError, unknown
 from kilnc.base.progress import Progress
 from kilnc.compiler.onnx.protos import attributes_of
 from kilnc.compiler.onnx.table import MICROSOFT
 from kilnc.compression.data.samples import Samples
 from kilnc.compression.graph.builder import ModelBuilder
 from kilnc.compression.graph.execution import Probe
-from kilnc.compression.graph.network import IMMODERATE, Network, is_moderate
+from kilnc.compression.graph.moments import Moments
+from kilnc.compression.graph.network import Network
 from kilnc.compression.narrow.methods import has_blocks
 from kilnc.compression.narrow.rounding import Blocks, round_rows
 from kilnc.compression.storage.plans import WeightFormat
@@ -87,23 +88,20 @@ def _compensated_input(network: Network, group: list[str], format: WeightFormat)
 
 def _moments(
     network: Network, tensors: list[str | None], samples: Samples | None, progress: Progress
-) -> Iterator[Array | None]:
-    """The sum of the outer products of each tensor's rows, in as few passes as memory allows."""
-    sums: dict[str, Array] = {}
+) -> Iterator[Moments | None]:
+    """The moments of each tensor's rows, in as few passes over the data as memory allows."""
+    sums: dict[str, Moments] = {}
     for at, tensor in enumerate(tensors):
         if tensor and samples and tensor not in sums:
             sums, room = {}, _MAX_MOMENTS
             for name in dict.fromkeys(filter(None, tensors[at:])):
                 width = dims.typical(network.tensors[name].shape[-1])
                 if (room := room - width * width) >= 0 or not sums:
-                    sums[name] = np.zeros((width, width), np.float32)
+                    sums[name] = Moments(name, width)
             probe = Probe(network, [(name, -1) for name in sums], samples.shapes, only=True)
             for batch in samples.with_progress(progress, "Calibrating"):
                 for (name, _), values in probe(batch.feeds).items():
-                    if not is_moderate(values):
-                        raise InputError(f"The tensor {name!r} has {IMMODERATE}. Fix the data.")
-                    rows = values.reshape(-1, values.shape[-1])
-                    sums[name] += rows.T @ rows
+                    sums[name].add(values.reshape(-1, values.shape[-1]))
         yield sums.get(tensor or "")
 
 

@@ -16,9 +16,9 @@ from kilnc.compression.config.methods import register_method
 from kilnc.compression.data.samples import Samples
 from kilnc.compression.graph.execution import Probe, View
 from kilnc.compression.graph.layers import Layer
+from kilnc.compression.graph.moments import MAX_FEATURES, Moments, sample_rows
 from kilnc.compression.graph.network import Network
 from kilnc.compression.prune.groups import Group
-from kilnc.compression.prune.moments import MAX_FEATURES, Moments, sample_rows
 
 _ROUNDS = 24
 _DAMPING = 1e-2
