@@ -49,7 +49,7 @@ class DotInstruction:
 
 @dataclass(frozen=True)
 class Core:
-    """A CPU core, as the chooser's estimates see it. All CPU targets share these values so far."""
+    """A CPU core, as the chooser's estimates see it."""
 
     # Typical of x86 cores since Skylake and Zen 2.
     fma_ports: int = 2  # Vector multiply-adds per cycle.
@@ -61,6 +61,11 @@ class Core:
     prefetch_streams: int = 8  # Sequential streams that the hardware prefetcher follows with ease.
     level3_bandwidth: int = 32  # Bytes per cycle.
     memory_bandwidth: int = 6  # Bytes per cycle.
+    socket_bandwidth: int = 96  # Bytes per cycle for all cores together: eight channels of DDR5.
+
+
+# Designs whose memory has been measured. Measuring at each compile would let noise pick schedules.
+_CORES = {"znver3": Core(memory_bandwidth=8, socket_bandwidth=64)}
 
 
 @dataclass(frozen=True)
@@ -108,6 +113,11 @@ class Target:
     def max_cached_bytes(self) -> int:
         """Of a result that stays in the last-level cache beside its inputs."""
         return min(self.level3_bytes, _MAX_OWN_CACHE) * 3 // 8
+
+    @property
+    def memory_bandwidth(self) -> float:
+        """Bytes per cycle for each thread, while all of them read."""
+        return min(self.core.memory_bandwidth, self.core.socket_bandwidth / self.threads)
 
     @property
     def converts_for_free(self) -> bool:
@@ -322,7 +332,8 @@ def find_target(name: str = "host", threads: int = 1, dots: Collection[DType] = 
     return replace(
         target,
         threads=threads,
-        tune=llvm.get_host_cpu_name(),
+        tune=(design := llvm.get_host_cpu_name()),
+        core=_CORES.get(design, target.core),
         level1_bytes=caches.get("level1_bytes") or target.level1_bytes,
         level2_bytes=caches.get("level2_bytes") or target.level2_bytes,
         level3_bytes=caches.get("level3_bytes") or target.level3_bytes,

@@ -98,11 +98,12 @@ DEPTH_BLOCKS = (1024, 512, 256, 2048)  # Words of such a GEMM's sum, best first.
 SHARED_REDUCTION_ROWS = (1, 2, 4)  # Rows that overlap the latency of their reductions. Fitted.
 
 # Graph rewrites
-WINOGRAD_WEIGHT_BANDWIDTH = 4  # Bytes per cycle and core: a model's weights fit no cache. Fitted.
+WINOGRAD_BANDWIDTH_SHARE = 2 / 3  # Of a core's, at which a product streams its weights. Fitted.
 WINOGRAD_TRANSFORM_CYCLES = 5  # Per 8-lane vector at each point, in or out. Fitted.
 WINOGRAD_MIN_CHANNELS = 24  # With fewer, scalar work in the transforms outweighs the gain. Fitted.
 WINOGRAD_MIN_SHARE = 0.01  # Of a graph's operations, to be worth three kernels for one. Fitted.
 WINOGRAD_MIN_GAIN = 1.15  # Speed-up that is worth its rounding error and larger weights. Fitted.
+GATED_PIXELS_PER_FILTER = 4  # From which on a gate is better applied to the weights. Fitted.
 MAX_INLINED_MASK = 6  # Operations on each score, to spare storing a mask. Fitted.
 MIN_BFLOAT16_DEPTH = 16  # Terms of a sum that is worth rounding its operands. Fitted.
 MIN_CHANNELS_LAST = 8  # Channels. With fewer, reading planes costs less than a transpose. Fitted.

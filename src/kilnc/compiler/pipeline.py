@@ -28,6 +28,7 @@ from kilnc.compiler.graph.regions import bottom_up
 from kilnc.compiler.graph.rewriter import rewrite
 from kilnc.compiler.graph.rewrites import algebra, idioms, narrow_weights
 from kilnc.compiler.graph.rewrites.attention import recognize_attention
+from kilnc.compiler.graph.rewrites.convolution import drop_idle_taps, gate_weights_rule
 from kilnc.compiler.graph.rewrites.float16_promotion import promote_float16
 from kilnc.compiler.graph.rewrites.grouped_queries import group_queries
 from kilnc.compiler.graph.rewrites.mixed_precision import round_products
@@ -126,7 +127,7 @@ def _simplify(target: Target, fake_quantize: bool, choices: GraphChoices, graph:
         # Early, since the rules below would fold factors into weights that must stay integers.
         graph = rewrite(graph, propagation.EXACT_RULES)
         graph = rewrite(graph, [integer_product_rule(target)])
-    graph = rewrite(graph, [*algebra.RULES, *idioms.RULES])
+    graph = rewrite(graph, [*algebra.RULES, *idioms.RULES, drop_idle_taps])
     graph = graph if target.gpu else rewrite(graph, [group_queries])
     if not fake_quantize:
         graph = rewrite(graph, propagation.ROUNDING_RULES)
@@ -150,7 +151,7 @@ def _choose_algorithms(
         graph = rewrite(graph, rules)
     graph = round_products(graph) if bfloat16 else graph
     last = [narrow_weights.widen_in_product, narrow_weights.gather_from_tied_weights]
-    return graph if target.gpu else rewrite(graph, last)
+    return graph if target.gpu else rewrite(graph, [*last, gate_weights_rule(choices)])
 
 
 def _host_code(program: Program, target: Target) -> tuple[bytes, bytes]:

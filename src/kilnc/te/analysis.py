@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kilnc.base.dims import Atom
 from kilnc.te.expr import Apply, Expr, Load, Lookup, Reduce
 from kilnc.te.primitives import PRIMITIVES
 from kilnc.te.rewrite import walk
@@ -24,11 +25,12 @@ def checks_indices(value: Expr) -> bool:
     return any(isinstance(atom, Lookup) for atom in value.atoms)
 
 
-def cost(value: Expr) -> int:
-    """About how many vector instructions one evaluation takes."""
+def cost(value: Expr, along: Atom | None = None) -> int:
+    """About how many instructions one evaluation takes, or those that vary `along` an axis."""
     return sum(
         PRIMITIVES[node.operation].cost
         if isinstance(node, Apply)
         else bool(node.own_dims) or isinstance(node, Reduce)
         for node in walk(value)
+        if along is None or along in node.atoms
     )

@@ -12,6 +12,7 @@ LAYERS = {
     "argmax": lambda b, x: b.ArgMax(x, axis=1),
     "argmax down": lambda b, x: b.ArgMax(x, axis=0),
     "concat": lambda b, x: b.Concat(x, b.Neg(x), axis=1),
+    "concat down": lambda b, x: b.Concat(x, b.Neg(x), axis=0),
     "transpose": lambda b, x: b.Transpose(b.Relu(b.Transpose(x))),
     "pad": lambda b, x: b.Pad(x, [1, 2, 0, 1]),
     "tile": lambda b, x: b.Tile(x, [2, 3]),
@@ -35,6 +36,13 @@ def test_each_side_of_the_variants_condition(name):
 def test_an_axis_that_is_known_to_be_long_gets_none(at, variants):
     (kernel,) = Job.of(model_of(LAYERS["softmax"]), at=at).run().program.kernels.values()
     assert len(kernel.schedule.variants) == variants
+
+
+def test_rows_that_are_walked_as_one_get_none():
+    b = Builder()
+    proto = b.model(b.Transpose(b.input("x", ("rows", "columns", 16)), perm=[2, 0, 1]))
+    (kernel,) = Job.of(proto).run().program.kernels.values()
+    assert len(kernel.schedule.variants) == 1
 
 
 def test_a_result_is_stored_in_its_shape_before_a_dynamic_reshape():

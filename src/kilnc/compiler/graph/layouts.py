@@ -285,7 +285,7 @@ def _order(node: Operation, inputs: list[Node], graph: Graph, layouts: BufferLay
         return _view_order(node, layouts.order(inputs[0])) if inputs else plain
     feeds_convolution = any(_wants_channels_last(r) and r.inputs[0] is node for r in consumers)
     is_product = node.kind is OperatorKind.CONTRACTION or node.is_a(ops.attend)
-    if _makes_channels_last(node) or (feeds_convolution and not is_product):
+    if _makes_channels_last(node) or (feeds_convolution and not (is_product or node.is_a(*_POOLS))):
         return _channels_last(node.rank)
     order = plain
     if not is_product:
@@ -328,9 +328,13 @@ def _view_origins(node: Operation, graph: Graph) -> list[Shape]:
     if node.is_a(ops.pad) and node.inputs[1].scalar is not None:
         grows = all(map(dims.is_nonnegative, node["before"] + node["after"]))
         return [node["before"]] if grows else []
-    if not node.is_a(ops.concat) or dims.typical(dims.product(node.shape)) <= costs.SMALL_CONCAT:
+    if not node.is_a(ops.concat):
         return []
     axis, starts = node["axis"], []
+    # One kernel would test every row, and dynamic ones may be many and short.
+    has_dynamic_rows = axis < node.rank - 1 and not isinstance(node.shape[-1], int)
+    if dims.typical(dims.product(node.shape)) <= costs.SMALL_CONCAT and not has_dynamic_rows:
+        return []
     position: Dim = 0
     for piece in node.inputs:
         starts.append(ops.replaced((0,) * node.rank, axis, position))

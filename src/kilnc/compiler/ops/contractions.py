@@ -66,12 +66,16 @@ def convolve(
     strides: tuple[int, ...],
     dilations: tuple[int, ...],
     groups: int = 1,
+    by_image: bool = False,
     widen: bool = False,
 ) -> Tensor:
-    """Convolves `[batch, channels, *space]`, unpadded, by `[filters, channels/groups, *window]`."""
-    if not x.rank == weights.rank == len(strides) + 2:
+    """Convolves `[batch, channels, *space]`, unpadded, by `[filters, channels/groups, *window]`.
+
+    With `by_image`, the weights have one more axis in front, and a set for each image.
+    """
+    if not x.rank == len(strides) + 2 == weights.rank - by_image:
         raise ExpressionError(f"Cannot convolve shape {x.shape} with weights {weights.shape}.")
-    filters, depth, *window = weights.shape
+    filters, depth, *window = weights.shape[-x.rank :]
     space, requirements = window_counts(x.shape[2:], tuple(window), strides, dilations)
     channels = x.shape[1], depth * groups
     message = "The input has {} channels, but the weights expect {}."
@@ -86,7 +90,8 @@ def convolve(
         group = output // (filters // groups or 1) if groups > 1 else 0
         axes = zip(position, strides, taps, dilations, strict=True)
         source = (index * stride + tap * dilation for index, stride, tap, dilation in axes)
-        return x[[image, group * depth + channel, *source]], weights[[output, channel, *taps]]
+        weight = weights[[image, output, channel, *taps][-weights.rank :]]
+        return x[[image, group * depth + channel, *source]], weight
 
     shape = (x.shape[0], filters, *space)
     return _contract("convolve", shape, factors, [channel, *taps], requirements, widen)

@@ -87,7 +87,7 @@ class Window:
         indices, taps = [], []
         for axis, (size, dilation) in enumerate(zip(self.size, self.dilations, strict=True)):
             length: Dim = size
-            if size > _MAX_WHOLE_WINDOW:
+            if size > _MAX_WHOLE_WINDOW or isinstance(space[axis], int):
                 length = dims.minimum(size, dims.ceil_div(space[axis], dilation))
             outside = dims.ceil_div(
                 self.before[axis] - position[axis] * self.strides[axis], dilation

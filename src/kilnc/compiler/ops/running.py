@@ -14,7 +14,7 @@ from kilnc.te import Tensor
 
 _CHUNK = 2048  # Flags for one task. Their positions stay in the L1 cache.
 _LANES = 8
-_STRIP = 512  # Columns that one task sums down.
+_STRIP = 1024  # Columns that one task sums down: a page, which the hardware prefetches.
 _TASK_ELEMENTS = 4096  # Of short rows.
 
 

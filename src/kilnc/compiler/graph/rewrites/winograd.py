@@ -118,7 +118,8 @@ def _cycles(
     rate = target.core.fma_ports / (1 if target.fused_multiply_add else 2)
     arithmetic = points * taps * tiles * channels * vectors_out / (rate * WORD / dtype.bytes)
     weights = points * taps * channels * filters * dtype.bytes
-    streaming = weights / costs.WINOGRAD_WEIGHT_BANDWIDTH
+    # By one core's bandwidth, so that the choice and its rounding do not depend on the threads.
+    streaming = weights / (target.core.memory_bandwidth * costs.WINOGRAD_BANDWIDTH_SHARE)
     transformed = points * tiles * (vectors_in + vectors_out)
     transforms = transformed * costs.WINOGRAD_TRANSFORM_CYCLES * target.lanes / 8
     # Measured: at twice the rate of multiplication, little of the streaming is hidden.

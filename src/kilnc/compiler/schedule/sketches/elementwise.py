@@ -63,7 +63,7 @@ def sketch_elementwise(builder: ScheduleBuilder, unit: Unit) -> None:
         loops[-1], rows = builder.split(stage, loops[-1], count, "rows")
         extents[loops[-1]], work = math.ceil(extent / count), work * min(count, extent)
     if loops and not across:
-        width = _vector_width(builder, stage, sums, extent := extents[loops[-1]])
+        width = _vector_width(builder, stage, sums, extent := extents[loops[-1]], loops[-1].axis)
         loops[-1], lanes = builder.split(stage, loops[-1], width, "tile")
         extents[loops[-1]], work = math.ceil(extent / width), work * min(width, extent)
     tasks, serial = _tasks(builder, stage, loops, extents, work) if unit.is_root else ([], loops)
@@ -133,14 +133,23 @@ def _lanes_reduce(
     return builder.choose(f"{unit.sums.name}.rfactor", (False, True), cost)
 
 
-def _vector_width(builder: ScheduleBuilder, stage: Stage, sums: Stage | None, extent: int) -> int:
+def _vector_width(
+    builder: ScheduleBuilder,
+    stage: Stage,
+    sums: Stage | None,
+    extent: int,
+    axis: Variable | None = None,
+) -> int:
     """Several registers at once hide latency; long bodies have enough of their own to overlap."""
     lanes = builder.target.lanes
-    body = te.cost(stage.value) + (te.cost(sums.value) if sums else 0)
+    varying = te.cost(stage.value, axis)
+    scalar = te.cost(stage.value) - varying  # Such as a sample's position, for all its channels.
+    body = varying + (te.cost(sums.value) if sums else 0)
 
     def cost(registers: int) -> float:
         rounds = math.ceil(extent / (registers * lanes))
         overhead = costs.REDUCTION_LOOP_OVERHEAD if sums else costs.LOOP_OVERHEAD
+        overhead += scalar * te.checks_indices(stage.value)  # Which keeps it in the loop.
         pressure = registers * body / costs.REGISTER_PRESSURE_BODY
         remainder = costs.REMAINDER_COST * (extent % (registers * lanes) > 0)
         return rounds * overhead / extent * lanes + pressure + remainder
@@ -195,4 +204,6 @@ def _nest_reduction(
         builder.vectorize(sums, *tile)
         is_window = len(summed) > 1 and summed[-1].axis.extent in range(2, costs.SHORT_ROW)
         if is_window and builder.may_expand(f"{sums.name}.unroll_window", True):
-            builder.unroll(sums, summed[-1])
+            is_square = summed[-2].axis.extent == summed[-1].axis.extent
+            for loop in summed[-1 - is_square :]:
+                builder.unroll(sums, loop)

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from kilnc.base import dims
 from kilnc.compiler import costs
+from kilnc.compiler.schedule.sketches.accesses import are_contiguous, in_storage_order, index_uses
 from kilnc.compiler.schedule.sketches.builder import ScheduleBuilder, SpecialCase
+from kilnc.compiler.schedule.sketches.units import Unit
 
 
 def ask_for_short_rows(builder: ScheduleBuilder) -> None:
@@ -17,6 +19,8 @@ def ask_for_short_rows(builder: ScheduleBuilder) -> None:
     if any(stage.factors for stage in builder.nest.stages):
         return
     reduces = any(stage.reduction for stage in builder.nest.stages)
+    if not reduces and _rows_merge(builder):
+        return
     for tensor in definition.arguments[::-1][: None if reduces else 1]:
         order = definition.layouts[tensor.name].tag.order
         *rows, last = [tensor.shape[axis] for axis in order if tensor.shape[axis] != 1] or [1]
@@ -29,6 +33,15 @@ def ask_for_short_rows(builder: ScheduleBuilder) -> None:
                     case = SpecialCase(when, sizes | {short.name: costs.SHORT_ROW}, short)
                     builder.special_cases.append(case)
                 return
+
+
+def _rows_merge(builder: ScheduleBuilder) -> bool:
+    """Whether the last two axes are walked as one, which is long however short a row is."""
+    if len(builder.nest.stages) != 1 or len((stage := builder.nest.stages[0]).loops) < 2:
+        return False
+    loops = in_storage_order(builder, stage, stage.loops)
+    offsets = Unit(stage).offsets(builder.nest) + index_uses(stage)
+    return are_contiguous(loops[-2].axis, loops[-1].axis, offsets)
 
 
 def _may_be_short(size: dims.Symbol) -> bool:

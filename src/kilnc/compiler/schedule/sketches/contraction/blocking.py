@@ -70,12 +70,12 @@ def blocking_cycles(
         missed = weights_in_task * (weights + inputs_in_task > room)
         missed += inputs_in_task * (not resident) / 2
         # Narrow strips of the output defeat the hardware's prefetcher, and tall ones the TLB too.
-        is_scattered = shape.columns * target.lane_bytes > 8 * target.core.page_bytes
+        is_scattered = shape.columns * target.lane_bytes > 2 * target.core.page_bytes
         missed += (
             rows * columns * (costs.STRIP_STORE_BYTES if is_scattered and shape.depth < rows else 1)
         )
     arithmetic = tile_cycles(shape, tile, target) * shape.depth / (row_blocks * column_blocks)
-    memory_cycles = weights * shape.broadcast / target.core.memory_bandwidth
+    memory_cycles = weights * shape.broadcast / target.memory_bandwidth
     if not blocking.rows_outside:  # Each panel is prefetched while the block works on the last.
         readers = min(row_blocks, math.ceil(target.threads / shape.batch))
         # The fewer its rows, the less of that is hidden, even before bandwidth runs out.

@@ -31,6 +31,7 @@ from kilnc.compiler.schedule.sketches.contraction.microkernel import (
 from kilnc.compiler.schedule.sketches.contraction.packing import (
     pack_panels,
     pack_rows,
+    store_along_input,
     supply_panels,
 )
 from kilnc.compiler.schedule.sketches.contraction.register_tile import nest_register_tile
@@ -42,6 +43,7 @@ def sketch_contraction(builder: ScheduleBuilder, unit: Unit) -> bool:
     if gemm is None:
         if unit.is_root and unit.sums and unit.sums.factors:
             builder.expect_batches(axis.extent for axis in unit.sums.reduce_axes)
+            store_along_input(builder, unit.sums)
         return False
     if unit.is_root:
         builder.expect_batches(axis.extent for axis in (gemm.column.axis, *gemm.sums.reduce_axes))

@@ -6,12 +6,16 @@ dot-product instruction, neighbouring terms of a column share a 32-bit word.
 
 from __future__ import annotations
 
+import itertools
+import math
+
 from kilnc import te
 from kilnc.base import dims
 from kilnc.compiler import costs
 from kilnc.compiler.schedule import steps
 from kilnc.compiler.schedule.nest import Loop, Stage
-from kilnc.compiler.schedule.sketches.builder import loop_of
+from kilnc.compiler.schedule.sketches.accesses import distance
+from kilnc.compiler.schedule.sketches.builder import ScheduleBuilder, loop_of
 from kilnc.compiler.schedule.sketches.contraction.decoding import (
     decodes_panels,
     nest_decoder,
@@ -44,6 +48,27 @@ def pack_rows(gemm: Gemm) -> None:
         copy = Unit(builder.cache_read(gemm.sums, load, "rows"))
         if not sketch_transpose(builder, copy):
             sketch_elementwise(builder, copy)
+
+
+def store_along_input(builder: ScheduleBuilder, sums: Stage) -> None:
+    """Where there are no panels, as with one filter, orders the weights as their input lies."""
+    for weights, other in itertools.permutations(sums.factors or ()):
+        name, axes = weights.source.name, [dims.as_atom(x) for x in weights.indices]
+        readers = [load for stage in builder.nest.stages for load in stage.loads(weights.source)]
+        if name not in builder.definition.constants or len(readers) > 1:
+            continue
+        offsets = builder.nest.offsets([other])
+        distances = [
+            distance(builder, offsets, axis)
+            if isinstance(axis, dims.Variable) and axis in sums.reduce_axes
+            else math.inf
+            for axis in axes
+        ]
+        tag = Tag(tuple(sorted(range(len(axes)), key=lambda at: -distances[at])))
+        if builder.case is None and tag != builder.nest.layout(weights.source).tag:
+            builder.packed[name] = tag
+        if name in builder.packed:
+            builder.do(steps.StoreAs(name, str(builder.packed[name])))
 
 
 def pack_panels(gemm: Gemm, tile: RegisterTile) -> Stage | None:
