@@ -49,7 +49,7 @@ def test_scalar_affine_steps_and_hard_swish_are_a_convolutions_epilogue():
     y = b.Div(b.Mul(y, b.Clip(b.Add(y, 3.0), 0.0, 6.0)), 6.0)
     proto = b.model(b.Conv(b.Add(b.Mul(y, 0.7), 0.1), normal(RANDOM, 4, 4, 1, 1)))
     kernel, *_ = launches(assert_matches_reference(proto, {"x": normal(RANDOM, 1, 3, 9, 9)}))
-    assert sorted(kernel) == ["add", "add", "convolve", "hard_sigmoid", "multiply", "multiply"]
+    assert sorted(kernel) == ["add", "add", "convolve", "hard_sigmoid", "mul", "mul"]
 
 
 @pytest.mark.parametrize(
