@@ -38,6 +38,19 @@ def test_a_search_meets_a_size_and_spares_the_sensitive_group():
     assert sum(one["chosen"] for one in report["trials"]) == 1
 
 
+def test_a_search_spares_features_that_its_few_samples_never_fire():
+    """As a classifier's last channels, for the classes that the data lacks."""
+    reseed()
+    b, classes = Builder(), np.eye(64, dtype=np.float32)
+    x = b.input("x", ("n", 64))
+    rare = b.MatMul(b.Relu(b.MatMul(x, classes, name="rare")), classes)
+    faint = b.MatMul(b.Relu(b.MatMul(x, weight(64, 128), name="faint")), weight(128, 64) / 50)
+    model, seen = b.model(b.Add(rare, faint)), {"x": classes[:32]}
+    result = kilnc.compress(model, seen, quantize=False, max_size=80_000, score_data={"x": classes})
+    assert list(result.report["pruned_groups"]) == ["faint"]
+    assert result.report["agreement"] == 1
+
+
 def test_a_search_keeps_an_accuracy_budget_or_says_that_it_cannot():
     report = kilnc.compress(perceptron(128), DATA, prune="auto", max_drop=8).report
     assert report["accuracy"]["drop"] <= 8 and report["pruned_groups"]

@@ -31,6 +31,22 @@ class ConsumerStatistics:
     weights: Array  # A row per channel, scaled so that the layer's output has a variance of 1.
     mean: Array
     covariance: Array  # Or just its diagonal, if there are too many channels.
+    rows: float = math.inf  # That these were measured on.
+
+    @property
+    def variances(self) -> Array:
+        return np.diag(self.covariance) if self.covariance.ndim > 1 else self.covariance
+
+    @property
+    def expected_covariance(self) -> Array:
+        """On fresh data. With few rows, correlations are chance, and rare features seem dead.
+
+        A classifier's last channels each fire for a few classes, which the data may lack.
+        """
+        doubt, covariance = 1 / (1 + (self.rows / len(self.mean)) ** 2), self.covariance
+        identity = np.eye(len(covariance)) if covariance.ndim > 1 else 1
+        shrunk: Array = (1 - doubt) * covariance + doubt * self.variances.mean() * identity
+        return shrunk
 
     def harm(self, channels: Array) -> float:
         """The share of the output's variance that is lost if `channels` become their means."""
@@ -72,7 +88,7 @@ class Evidence:
 
 class _Solver:
     def __init__(self, consumer: ConsumerStatistics, count: int) -> None:
-        self.weights, covariance = consumer.weights.astype(np.float64), consumer.covariance
+        self.weights, covariance = consumer.weights.astype(np.float64), consumer.expected_covariance
         self.width = len(self.weights) // count
         if covariance.ndim == 1:  # Channels are then taken to be uncorrelated.
             self.saliency = (covariance * np.square(self.weights).sum(1)).reshape(count, -1).sum(1)
@@ -153,7 +169,8 @@ class EvidenceCollector:
             covariance = covariance * (member[:, None] == member)
         variance = ConsumerStatistics(weights, mean, covariance).harm(np.arange(len(weights))) or 1
         block = covariance[np.ix_(*[channels] * covariance.ndim)]
-        return ConsumerStatistics(weights[channels] / math.sqrt(variance), mean[channels], block)
+        scaled = weights[channels] / math.sqrt(variance)
+        return ConsumerStatistics(scaled, mean[channels], block, moments.count)
 
     @cached_property
     def _moments(self) -> dict[View, Moments]:

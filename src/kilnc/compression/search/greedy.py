@@ -2,7 +2,7 @@
 
 A move prunes a group further, drops a block or quantizes a layer. Repeatedly taking the move with
 the least error per cost saved gives a path from the original to the smallest model. Errors do not
-quite add up, so a few candidates on that path are built and scored, and the best trial wins.
+quite add up, nor do costs, so a few candidates on that path are built and measured.
 """
 
 from __future__ import annotations
@@ -130,13 +130,13 @@ def search(
     original_usage: float,
 ) -> tuple[Trial, list[Trial]]:
     """Bisects `path`. Returns the best trial, or else the closest to the budget, and all trials."""
-    costs, trials = [cost for _, cost in path], list[Trial]()
+    costs, trials = [cost for _, cost in path], dict[int, Trial]()
     limits_cost = budget.limits_cost
     low, high = (0 if len(path) > 1 else -1), len(path)  # The answer lies strictly between.
     goal = costs[0] / original_usage if limits_cost else math.sqrt(costs[0] * costs[-1])
     while high - low > 1 and len(trials) < _MAX_TRIALS:
         at = next((index for index in range(low + 1, high) if costs[index] <= goal), high - 1)
-        trials.append(trial := run_trial(path[at][0]))
+        trial = trials[at] = run_trial(path[at][0])
         go_further = trial.usage(budget) > 1 if limits_cost else trial.meets(budget)
         low, high = (at, high) if go_further else (low, at)
         if limits_cost and 0.97 <= trial.usage(budget) <= 1:
@@ -144,8 +144,9 @@ def search(
         middle = math.sqrt(costs[max(low, 0)] * costs[min(high, len(path) - 1)])
         goal = costs[at] / trial.usage(budget) * 0.99 if limits_cost else middle
 
-    def rank(trial: Trial) -> tuple[float, ...]:
+    def rank(at: int) -> tuple[float, ...]:
+        trial = trials[at]
         objective = trial.seconds if trial.meets(budget) and not limits_cost else trial.drop
-        return not trial.meets(budget), max(trial.usage(budget), 1), objective
+        return not trial.meets(budget), max(trial.usage(budget), 1), objective, at
 
-    return min(trials, key=rank), trials
+    return trials[min(trials, key=rank)], list(trials.values())

@@ -49,7 +49,7 @@ def pruning_errors(pruner: Pruner, progress: Progress) -> dict[str, dict[int, fl
 def _gains(pruner: Pruner, groups: list[Group], progress: Progress) -> list[float]:
     """How much of an error in each group's consumers reaches the outputs.
 
-    This is measured with the less important half of the group replaced by its means.
+    This is measured with the less important half of its live units replaced by their means.
     """
     network, builder = pruner.network, ModelBuilder(pruner.network)
     assert pruner.samples is not None
@@ -58,7 +58,10 @@ def _gains(pruner: Pruner, groups: list[Group], progress: Progress) -> list[floa
     indices = {k: np.full(len(x), len(groups)) for k, x in pruner.dependencies.inputs.items()}
     means = {name: np.zeros(len(channels), np.float32) for name, channels in indices.items()}
     for index, group in enumerate(groups):
-        half, statistics = pruner.ranking(group)[: len(group) // 2], pruner.evidence(group).readers
+        ranking, statistics = pruner.ranking(group), pruner.evidence(group).readers
+        variances = (x.variances.reshape(len(group), -1).sum(1) for x in statistics)
+        live = ranking[sum(variances, np.zeros(len(group)))[ranking] > 0]
+        half = live[: (len(live) + 1) // 2]
         for (name, channels), consumer in zip(group.consumers.items(), statistics, strict=True):
             indices[name][channels[half]], means[name][channels.ravel()] = index, consumer.mean
             rows = np.arange(channels.size).reshape(channels.shape)[half]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 from kilnc.compiler.onnx import SourceModel
@@ -26,17 +27,26 @@ def best_trial(pipeline: Pipeline, pruner: Pruner | None, quantizes: bool, budge
     path = _search_space(pipeline, pruner, full_plan, budget).path()
     baseline = pipeline.benchmark({"original": pipeline.original}).seconds("original")
 
-    def run_trial(candidate: Candidate) -> Trial:
+    def build(candidate: Candidate, refits: bool) -> SourceModel:
         network, plan = pipeline.network, full_plan
         if pruner and not (pruning := pruner.plan(candidate.counts, candidate.dropped)).is_empty:
-            network = pipeline.network_of(pipeline.apply_pruner(pruner, pruning)[0])
+            if refits:
+                proto = pipeline.apply_pruner(pruner, pruning)[0]
+            else:
+                proto = pruner.apply(pruning.model_copy(update={"refit": {}}))
+            network = pipeline.network_of(proto)
             plan = pipeline.calibrate(network, is_trial=True) if candidate.quantized else None
         plan = plan.without(float_nodes(network, plan, candidate)) if plan else QuantizerPlan()
-        model = pipeline.compile(source := as_source(quantize_model(network, plan)))
+        return as_source(quantize_model(network, plan))
+
+    def run_trial(candidate: Candidate) -> Trial:
+        """Time and size do not depend on the weights, so finding them needs no refit or score."""
+        model = pipeline.compile(source := build(candidate, refits=not budget.limits_cost))
         # The machine's speed drifts, so each candidate is timed against the original.
         timings = pipeline.benchmark({"original": pipeline.original, "new": model})
         gain = timings.speedup("new", over="original")
-        return Trial(candidate, scorer.drop(model), baseline / gain, stored_bytes(source), gain)
+        drop = -math.inf if budget.limits_cost else scorer.drop(model)
+        return Trial(candidate, drop, baseline / gain, stored_bytes(source), gain)
 
     def row(trial: Trial) -> dict[str, Any]:
         groups = pruner.groups.values() if pruner else ()
@@ -53,6 +63,9 @@ def best_trial(pipeline: Pipeline, pruner: Pruner | None, quantizes: bool, budge
 
     usage = budget.usage(baseline, stored_bytes(pipeline.source))
     best, trials = search(path, budget, run_trial, usage)
+    if budget.limits_cost:
+        model = pipeline.compile(source := build(best.candidate, refits=True))
+        trials = [best := replace(best, drop=scorer.drop(model), size=stored_bytes(source))]
     pipeline.report["trials"] = list(map(row, sorted(trials, key=lambda trial: -trial.seconds)))
     return best
 
