@@ -30,6 +30,7 @@ SEEDED = {
     "num_hidden_layers": 16,
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
+    "initializer_range": 0.02,  # At SmolLM2's 0.042, a network this wide is chaotic.
 }
 
 

@@ -16,15 +16,14 @@ from kilnc.base.progress import Progress
 from kilnc.compiler.onnx.protos import attributes_of
 from kilnc.compiler.onnx.table import MICROSOFT
 from kilnc.compression.data.samples import Samples
+from kilnc.compression.evaluate.layerwise import LayerwiseRunner
 from kilnc.compression.graph.builder import ModelBuilder
-from kilnc.compression.graph.execution import Probe
 from kilnc.compression.graph.moments import Moments
 from kilnc.compression.graph.network import Network
 from kilnc.compression.narrow.methods import has_blocks
 from kilnc.compression.narrow.rounding import Blocks, round_rows
 from kilnc.compression.storage.plans import WeightFormat
 
-_MAX_MOMENTS = 1 << 28  # Elements that one pass over the data gathers.
 # A tied table is also read row by row, where errors that cancel in its product do not.
 _DAMPING = {False: 0.01, True: 0.3}
 
@@ -34,9 +33,7 @@ def narrow_model(
 ) -> onnx.ModelProto:
     builder, stored = ModelBuilder(network), dict[str, list[str]]()
     groups = _tied_layers(network, plan)
-    inputs = [_compensated_input(network, group, plan[group[0]]) for group in groups]
-    moments = _moments(network, inputs, samples, progress)
-    for number, (group, own) in enumerate(zip(groups, moments, strict=True)):
+    for number, (group, own) in enumerate(_with_moments(network, groups, plan, samples)):
         progress("Narrowing", number, len(groups))
         layer, format = network.layers[group[0]], plan[group[0]]
         rows = layer.by_output(network.finite_weights(layer))
@@ -81,28 +78,31 @@ def _tied_layers(network: Network, plan: Mapping[str, WeightFormat]) -> list[lis
     return list(groups.values())
 
 
-def _compensated_input(network: Network, group: list[str], format: WeightFormat) -> str | None:
-    inputs = (network.layers[name].activation for name in group)
-    return next(filter(None, inputs), None) if format.rounding == "gptq" else None
-
-
-def _moments(
-    network: Network, tensors: list[str | None], samples: Samples | None, progress: Progress
-) -> Iterator[Moments | None]:
-    """The moments of each tensor's rows, in as few passes over the data as memory allows."""
-    sums: dict[str, Moments] = {}
-    for at, tensor in enumerate(tensors):
-        if tensor and samples and tensor not in sums:
-            sums, room = {}, _MAX_MOMENTS
-            for name in dict.fromkeys(filter(None, tensors[at:])):
-                width = dims.typical(network.tensors[name].shape[-1])
-                if (room := room - width * width) >= 0 or not sums:
-                    sums[name] = Moments(name, width)
-            probe = Probe(network, [(name, -1) for name in sums], samples.shapes, only=True)
-            for batch in samples.with_progress(progress, "Calibrating"):
-                for (name, _), values in probe(batch.feeds).items():
-                    sums[name].add(values.reshape(-1, values.shape[-1]))
-        yield sums.get(tensor or "")
+def _with_moments(
+    network: Network,
+    groups: list[list[str]],
+    plan: Mapping[str, WeightFormat],
+    samples: Samples | None,
+) -> Iterator[tuple[list[str], Moments | None]]:
+    """Each group, with the moments of its input if its rounding is compensated."""
+    products = {}
+    for group in groups:
+        product = next((name for name in group if network.layers[name].activation), None)
+        if product and samples and plan[product].rounding == "gptq":
+            products[network.nodes[product].output[0]] = network.layers[product].activation, group
+        else:
+            yield group, None
+    if not (products and samples):
+        return
+    runner = LayerwiseRunner(network.source, samples, network.threads)
+    last: dict[str, Moments] = {}
+    for result in sorted(products, key=runner.order.__getitem__):
+        tensor, group = products[result]
+        if tensor not in last:  # Projections of one tensor come in a row.
+            last = {tensor: Moments(tensor, dims.typical(network.tensors[tensor].shape[-1]))}
+            for values in runner.before(result, tensor):
+                last[tensor].add(values.reshape(-1, values.shape[-1]))
+        yield group, last[tensor]
 
 
 def _in_float16(rows: Array, name: str) -> Array:
