@@ -64,7 +64,8 @@ class Core:
     socket_bandwidth: int = 96  # Bytes per cycle for all cores together: eight channels of DDR5.
 
 
-# Designs whose memory has been measured. Measuring at each compile would let noise pick schedules.
+# By design: measuring at each compile would let noise pick schedules. Two cores of Zen 3 read
+# 46 GB/s, and its socket has eight channels of DDR4.
 _CORES = {"znver3": Core(memory_bandwidth=8, socket_bandwidth=64)}
 
 

@@ -86,3 +86,9 @@ def test_the_weights_of_one_filter_are_stored_as_the_image_lies():
     assert "store_as('w', 'acdb')" in kernel.show("schedule")
     sizes = (2, 24, 9, 13), (1, 24, 200, 3)
     assert_matches_reference(proto, *({"x": normal(RANDOM, *size)} for size in sizes))
+
+
+def test_one_column_of_weights_serves_a_variant_that_splits_its_sum():
+    b = Builder()
+    proto = b.model(b.MatMul(b.input("x", ("n", 8200)), normal(RANDOM, 8200, 1)))
+    assert_matches_reference(proto, *({"x": normal(RANDOM, n, 8200)} for n in (1, 40, 1100)))

@@ -52,23 +52,23 @@ def pack_rows(gemm: Gemm) -> None:
 
 def store_along_input(builder: ScheduleBuilder, sums: Stage) -> None:
     """Where there are no panels, as with one filter, orders the weights as their input lies."""
+    nest = builder.nest
+    if (
+        builder.case
+        or builder.special_cases
+        or any(x.factors for x in nest.stages if x is not sums)
+    ):
+        return  # All variants would have to agree on it.
     for weights, other in itertools.permutations(sums.factors or ()):
-        name, axes = weights.source.name, [dims.as_atom(x) for x in weights.indices]
-        readers = [load for stage in builder.nest.stages for load in stage.loads(weights.source)]
-        if name not in builder.definition.constants or len(readers) > 1:
-            continue
-        offsets = builder.nest.offsets([other])
-        distances = [
-            distance(builder, offsets, axis)
-            if isinstance(axis, dims.Variable) and axis in sums.reduce_axes
-            else math.inf
-            for axis in axes
-        ]
-        tag = Tag(tuple(sorted(range(len(axes)), key=lambda at: -distances[at])))
-        if builder.case is None and tag != builder.nest.layout(weights.source).tag:
-            builder.packed[name] = tag
-        if name in builder.packed:
-            builder.do(steps.StoreAs(name, str(builder.packed[name])))
+        if weights.source.name in builder.definition.constants:
+            offsets = nest.offsets([other])
+            distances: dict[dims.Dim, float] = {
+                x.dim: distance(builder, offsets, x) for x in sums.reduce_axes
+            }
+            keys = [-distances.get(index, math.inf) for index in weights.indices]
+            tag = Tag(tuple(sorted(range(len(keys)), key=keys.__getitem__)))
+            if tag != nest.layout(weights.source).tag:
+                builder.do(steps.StoreAs(weights.source.name, str(tag)))
 
 
 def pack_panels(gemm: Gemm, tile: RegisterTile) -> Stage | None:
