@@ -5,7 +5,7 @@ import pytest
 
 import kilnc
 from kilnc.compression.graph.moments import Moments
-from kilnc.compression.narrow.rounding import round_rows
+from kilnc.compression.narrow.rounding import Compensation, round_rows
 from kilnc.compression.storage.plans import WeightFormat
 from kilnc.measure.accuracy import relative_error
 from tests.support.decoders import WORDS, decoder, empty_state, token_feeds, write_folder
@@ -53,7 +53,9 @@ def test_each_kind_of_layer_runs_in_both_runtimes(weights, share, error):
 
 def rounding_error(rows, calibration, unseen, symmetric=False):
     (moments := Moments("x", 72)).add(calibration)
-    blocks = round_rows(rows, WeightFormat(type="int4", symmetric=symmetric), moments)
+    blocks = round_rows(
+        rows, WeightFormat(type="int4", symmetric=symmetric), Compensation.of(moments, 0.01)
+    )
     real = (blocks.codes - np.float32(blocks.zeros)[..., None]) * blocks.scales[..., None]
     return np.linalg.norm(unseen @ (real.reshape(len(rows), -1)[:, :72] - rows).T)
 

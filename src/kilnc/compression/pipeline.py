@@ -20,7 +20,7 @@ from kilnc.compression.config.rules import Rule
 from kilnc.compression.data.samples import Samples
 from kilnc.compression.distill.distiller import Distiller
 from kilnc.compression.evaluate.accuracy import Scorer
-from kilnc.compression.evaluate.agreement import Comparison, compare
+from kilnc.compression.evaluate.agreement import Comparison, Reference
 from kilnc.compression.graph.execution import compile_model
 from kilnc.compression.graph.network import Network
 from kilnc.compression.narrow.writer import narrow_model
@@ -74,8 +74,12 @@ class Pipeline:
         level = next((x.name for x in reversed(self.targets) if not x.missing_features()), "host")
         return compile_model(source, self.any_samples.shapes, self.network.threads, target=level)
 
-    def compare(self, model: NativeModel, reference: NativeModel, samples: Samples) -> Comparison:
-        return compare(model, reference, samples, self.agreement, self.progress)
+    def reference(self, model: NativeModel, samples: Samples) -> Reference:
+        return Reference(model, samples, self.agreement, self.progress)
+
+    @cached_property
+    def _original_outputs(self) -> Reference:
+        return self.reference(self.original, self.scored or self.any_samples)
 
     def network_of(self, proto: onnx.ModelProto) -> Network:
         shapes = self.any_samples.shapes if self.samples or self.scored else None
@@ -144,9 +148,9 @@ class Pipeline:
     def _record(self, name: str, proto: onnx.ModelProto, /, **details: Any) -> None:
         source = as_source(proto)
         row = self.stages[name] = {"stage": name, "bytes": stored_bytes(source), **details}
-        if samples := self.scored or self.samples:
+        if self.scored or self.samples:
             model = self.models[name] = self.compile(source)
-            self.comparison = comparison = self.compare(model, self.original, samples)
+            self.comparison = comparison = self._original_outputs.compare(model)
             row |= {"output_error": comparison.error, "agreement": comparison.agreement}
             if self.scorer:
                 row["drop"] = self.scorer.drop(model)

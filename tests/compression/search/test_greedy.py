@@ -23,6 +23,15 @@ def test_the_path_takes_the_least_error_per_saving_first():
     ]  # fmt: skip
 
 
+def test_a_block_is_not_charged_again_for_the_channels_that_it_has_lost():
+    errors = {"inside": {4: 0, 1: 6}, "other": {4: 0, 2: 20}}
+    costs = [greedy.NodeCost("a", 8, 8, ["inside"], 0), greedy.NodeCost("b", 8, 8, ["other"])]
+    path = greedy.SearchSpace({"inside": 4, "other": 4}, errors, {}, costs, [12]).path()
+    assert [(*x.counts.values(), x.dropped, cost) for x, cost in path] == [
+        (4, 4, 0, 16), (1, 4, 0, 10), (1, 4, 1, 8), (1, 2, 1, 4)
+    ]  # fmt: skip
+
+
 def test_a_search_meets_a_size_and_spares_the_sensitive_group():
     reseed()
     b = Builder()

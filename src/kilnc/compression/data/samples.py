@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -49,7 +50,10 @@ class Samples:
     def __len__(self) -> int:
         return self.batches
 
-    def at_most(self, batches: int) -> Samples:
+    def at_most(self, batches: int, samples: int | None = None) -> Samples:
+        """A random subset of the batches, and of fewer if those would hold more than `samples`."""
+        if samples is not None:
+            batches = min(batches, math.ceil(samples * self.batches / max(self.count, 1)))
         return self._only(random_subset(self.batches, batches))
 
     def halves(self) -> tuple[Samples, Samples]:

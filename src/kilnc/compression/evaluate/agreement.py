@@ -15,7 +15,7 @@ from kilnc.base.errors import ConfigurationError
 from kilnc.base.progress import Progress
 from kilnc.compression.config.methods import QUANTIZER, register_method
 from kilnc.compression.config.rules import Rule, built_in
-from kilnc.compression.data.samples import Arrays, Batch, Samples
+from kilnc.compression.data.samples import Arrays, Batch, Samples, Spool
 from kilnc.measure.accuracy import largest_ratio, relative_error, squared_norms
 from kilnc.runtime import Model
 
@@ -75,21 +75,30 @@ class Comparison:
     worst_error: float
 
 
-def compare(
-    model: Model, original: Model, samples: Samples, rule: Rule | None, progress: Progress
-) -> Comparison:
-    first = original.run(samples.first.feeds)
-    affordable = _MAX_ELEMENTS // max(sum(array.size for array in first.values()), 1)
-    subset = samples.at_most(min(max(affordable, _MIN_BATCHES), _MAX_BATCHES))
-    rule, squares = rule or default_agreement(first), np.zeros((len(first), 2))
-    count, agreeing, worst = 0, 0.0, (-1.0, "")
-    for batch in subset.with_progress(progress, "Comparing"):
-        new, old = model.run(batch.feeds), original.run(batch.feeds)
-        squares += [squared_norms(new[name], old[name]) for name in old]
-        count, agreeing = count + batch.size, agreeing + agreement_of(rule, new, old) * batch.size
-        worst = max(worst, *_errors_by_sample(batch, new, old))
-    error, agreement = largest_ratio(squares), max(0.0, agreeing / (count or 1))
-    return Comparison(count, error, agreement, str(rule), worst[1], worst[0])
+class Reference:
+    """A model's outputs on as many of the samples as can be afforded, to compare others with."""
+
+    def __init__(
+        self, model: Model, samples: Samples, rule: Rule | None, progress: Progress
+    ) -> None:
+        first = model.run(samples.first.feeds)
+        affordable = _MAX_ELEMENTS // max(sum(array.size for array in first.values()), 1)
+        self._samples = samples.at_most(min(max(affordable, _MIN_BATCHES), _MAX_BATCHES))
+        self._rule, self._progress = rule or default_agreement(first), progress
+        batches = self._samples.with_progress(progress, "Comparing")
+        self._outputs = Spool(model.run(batch.feeds) for batch in batches)
+
+    def compare(self, model: Model) -> Comparison:
+        squares, count, agreeing, worst = np.zeros((len(self._outputs[0]), 2)), 0, 0.0, (-1.0, "")
+        batches = self._samples.with_progress(self._progress, "Comparing")
+        for batch, old in zip(batches, self._outputs, strict=True):
+            new = model.run(batch.feeds)
+            squares += [squared_norms(new[name], old[name]) for name in old]
+            count += batch.size
+            agreeing += agreement_of(self._rule, new, old) * batch.size
+            worst = max(worst, *_errors_by_sample(batch, new, old))
+        error, agreement = largest_ratio(squares), max(0.0, agreeing / (count or 1))
+        return Comparison(count, error, agreement, str(self._rule), worst[1], worst[0])
 
 
 def _errors_by_sample(batch: Batch, new: Arrays, old: Arrays) -> Iterator[tuple[float, str]]:

@@ -15,9 +15,10 @@ from kilnc.base.dtypes import Array
 from kilnc.compression.graph.moments import Moments
 from kilnc.compression.storage.plans import WeightFormat
 
-# Of a block's range. Outliers are then clipped.
-_SHRINKS = (1.0, 0.97, 0.94, 0.91, 0.88, 0.84, 0.8)
-_SHRINKAGE = 0.5  # Added to the diagonal, as a share of it, with as many samples as channels.
+# A grid's span, over its block's range. A shorter one clips outliers, and a longer one may happen
+# to fall nearer the weights.
+_SPANS = (1.0, 1.06, 1.03, 0.97, 0.94, 0.91, 0.88, 0.84)
+_SHRINKAGE = 3  # Added to the diagonal, as a share of it, with as many samples as channels.
 _CHUNK = 1 << 16  # Weights that stay in cache while their grids are tried.
 _BATCH = 64  # Channels that take the earlier ones' errors in one matrix product.
 
@@ -29,38 +30,53 @@ class Blocks:
     zeros: Array
 
 
+@dataclass(frozen=True)
+class Compensation:
+    """What rounding needs to know of a product's input."""
+
+    importance: Array  # Of each channel.
+    order: Array  # The channels, as they are rounded.
+    shares: Array  # [i, j] is how much of the i-th's error the j-th should make up for.
+
+    @staticmethod
+    def of(inputs: Moments, damping: float) -> Compensation | None:
+        """None if there were no inputs but zeros.
+
+        With few samples for its channels, most of the correlation is chance, and an error that is
+        moved by it would grow on other data. So the diagonal then counts for more.
+        """
+        if not inputs.count:
+            return None
+        hessian = inputs.covariance + np.outer(inputs.mean, inputs.mean)
+        if (level := np.diag(hessian).mean()) <= 0:
+            return None
+        hessian = (hessian / level).astype(np.float32)
+        importance = np.diag(hessian) * (1 + _SHRINKAGE * len(hessian) / inputs.count) + damping
+        np.fill_diagonal(hessian, importance)
+        order = np.argsort(-importance, kind="stable")
+        factor = np.linalg.cholesky(hessian[np.ix_(order[::-1], order[::-1])])[::-1, ::-1]
+        return Compensation(importance, order, np.ascontiguousarray(factor / np.diag(factor)))
+
+
 def round_rows(
-    rows: Array, format: WeightFormat, inputs: Moments | None = None, damping: float = 0.01
+    rows: Array, format: WeightFormat, compensation: Compensation | None = None
 ) -> Blocks:
-    """`inputs` describes what the rows multiply."""
     (count, length), size = rows.shape, format.block_size
     blocks = np.pad(rows, ((0, 0), (0, -length % size))).reshape(count, -1, size)
-    moments = _hessian(inputs, damping) if inputs and inputs.count else None
-    importance = np.ones(length, np.float32) if moments is None else np.diag(moments)
-    importance = np.pad(importance.astype(np.float32), (0, -length % size)).reshape(-1, size)
+    importance = compensation.importance if compensation else np.ones(length, np.float32)
+    importance = np.pad(importance, (0, -length % size)).reshape(-1, size)
     step = max(_CHUNK // blocks[0].size, 1)
     grids = [_grid(blocks[at : at + step], importance, format) for at in range(0, count, step)]
     scales, zeros = map(np.concatenate, zip(*grids, strict=True))
     scales, top = _in_16_bits(scales), (1 << format.bits) - 1
-    codes = _codes(blocks, scales[..., None], zeros[..., None], top).astype(np.uint8)
-    if moments is not None:
-        codes.reshape(count, -1)[:, :length] = _compensated(rows, scales, zeros, moments, format)
+    if compensation:
+        codes = np.broadcast_to(zeros[..., None], blocks.shape).astype(np.uint8, order="C")
+        codes.reshape(count, -1)[:, :length] = _compensated(
+            rows, scales, zeros, compensation, format
+        )
+    else:
+        codes = _codes(blocks, scales[..., None], zeros[..., None], top).astype(np.uint8)
     return Blocks(codes, scales, zeros.astype(np.uint8))
-
-
-def _hessian(inputs: Moments, damping: float) -> Array | None:
-    """The mean outer product, damped. None if the inputs were all zero.
-
-    With few samples for its channels, most of the correlation is chance, and an error that is moved
-    by it would grow on other data. So the diagonal then counts for more.
-    """
-    moments: Array = inputs.covariance + np.outer(inputs.mean, inputs.mean)
-    if (level := np.diag(moments).mean()) <= 0:
-        return None
-    moments /= level
-    weight = 1 + _SHRINKAGE * len(moments) / inputs.count
-    np.fill_diagonal(moments, np.diag(moments) * weight + damping)
-    return moments
 
 
 def _codes(values: Array, scales: Array, zeros: Array, top: int) -> Array:
@@ -74,15 +90,15 @@ def _grid(blocks: Array, importance: Array, format: WeightFormat) -> tuple[Array
     top, middle = (1 << format.bits) - 1, 1 << format.bits - 1
     low, high = np.minimum(blocks.min(-1), 0), np.maximum(blocks.max(-1), 0)
     tried = []
-    for shrink in _SHRINKS if format.bits < 8 else _SHRINKS[:1]:
-        if (
-            format.symmetric
-        ):  # The codes reach further below zero, so the largest weight goes there.
-            scales = np.where(high > -low, high, low) / np.float32(-middle / shrink)
+    for span in _SPANS if format.bits < 8 else _SPANS[:1]:
+        if format.symmetric:
+            # The codes reach further below zero, so the largest weight goes there.
+            scales = np.where(high > -low, high, low) / np.float32(-middle / span)
             zeros = np.full_like(scales, middle)
         else:
-            scales = (high / top - low / top) * shrink
-            zeros = _codes(-low * shrink, scales, np.zeros_like(low), top)
+            scales = (high / top - low / top) * span
+            bottom = high / 2 + low / 2 - scales * (top / 2)  # The grid is centred on the range.
+            zeros = _codes(-bottom, scales, np.zeros_like(low), top)
         steps = _codes(blocks, scales[..., None], zeros[..., None], top) - zeros[..., None]
         weighted = steps * importance
         along, norm = (np.einsum("rbp,rbp->rb", weighted, x) for x in (blocks, steps))
@@ -101,12 +117,9 @@ def _in_16_bits(scales: Array) -> Array:
 
 
 def _compensated(
-    rows: Array, scales: Array, zeros: Array, moments: Array, format: WeightFormat
+    rows: Array, scales: Array, zeros: Array, compensation: Compensation, format: WeightFormat
 ) -> Array:
-    order = np.argsort(-np.diag(moments), kind="stable")
-    # Column i says how much of each earlier channel's error channel i should make up for.
-    shares = np.linalg.cholesky(moments[np.ix_(order[::-1], order[::-1])])[::-1, ::-1]
-    shares = np.ascontiguousarray(shares / np.diag(shares), np.float32)
+    order, shares = compensation.order, compensation.shares
     errors, scales, zeros = (np.ascontiguousarray(x) for x in (rows.T[order], scales.T, zeros.T))
     codes, top = np.empty(errors.shape, np.uint8), (1 << format.bits) - 1
     for start in range(0, len(order), _BATCH):

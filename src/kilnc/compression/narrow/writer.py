@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,17 @@ from kilnc.base.errors import ConfigurationError, ModelError, unknown
 from kilnc.base.progress import Progress
 from kilnc.compiler.onnx.protos import attributes_of
 from kilnc.compiler.onnx.table import MICROSOFT
+from kilnc.compression.data.layerwise import LayerwiseRunner
 from kilnc.compression.data.samples import Samples
-from kilnc.compression.evaluate.layerwise import LayerwiseRunner
 from kilnc.compression.graph.builder import ModelBuilder
 from kilnc.compression.graph.moments import Moments
 from kilnc.compression.graph.network import Network
 from kilnc.compression.narrow.methods import has_blocks
-from kilnc.compression.narrow.rounding import Blocks, round_rows
+from kilnc.compression.narrow.rounding import Blocks, Compensation, round_rows
 from kilnc.compression.storage.plans import WeightFormat
 
 # A tied table is also read row by row, where errors that cancel in its product do not.
-_DAMPING = {False: 0.01, True: 0.3}
+_DAMPING = {False: 0.1, True: 0.3}
 
 
 def narrow_model(
@@ -33,17 +34,16 @@ def narrow_model(
 ) -> onnx.ModelProto:
     builder, stored = ModelBuilder(network), dict[str, list[str]]()
     groups = _tied_layers(network, plan)
-    for number, (group, own) in enumerate(_with_moments(network, groups, plan, samples)):
+    for number, (group, compensation) in enumerate(
+        _with_compensation(network, groups, plan, samples)
+    ):
         progress("Narrowing", number, len(groups))
         layer, format = network.layers[group[0]], plan[group[0]]
         rows = layer.by_output(network.finite_weights(layer))
         if format.type == "float16":
             names = [_widened(builder, layer.weights, _in_float16(rows, layer.weights))]
         else:
-            is_tied = any(not network.layers[name].activation for name in group)
-            names = _store(
-                builder, layer.weights, round_rows(rows, format, own, _DAMPING[is_tied]), format
-            )
+            names = _store(builder, layer.weights, round_rows(rows, format, compensation), format)
         stored |= dict.fromkeys(group, names)
     for name, node in network.nodes.items():
         if name not in plan:
@@ -78,13 +78,13 @@ def _tied_layers(network: Network, plan: Mapping[str, WeightFormat]) -> list[lis
     return list(groups.values())
 
 
-def _with_moments(
+def _with_compensation(
     network: Network,
     groups: list[list[str]],
     plan: Mapping[str, WeightFormat],
     samples: Samples | None,
-) -> Iterator[tuple[list[str], Moments | None]]:
-    """Each group, with the moments of its input if its rounding is compensated."""
+) -> Iterator[tuple[list[str], Compensation | None]]:
+    """Each group, with what its input calls for if its rounding is compensated."""
     products = {}
     for group in groups:
         product = next((name for name in group if network.layers[name].activation), None)
@@ -95,14 +95,21 @@ def _with_moments(
     if not (products and samples):
         return
     runner = LayerwiseRunner(network.source, samples, network.threads)
-    last: dict[str, Moments] = {}
-    for result in sorted(products, key=runner.order.__getitem__):
+
+    def input_of(result: str) -> tuple[str, float]:
         tensor, group = products[result]
-        if tensor not in last:  # Projections of one tensor come in a row.
-            last = {tensor: Moments(tensor, dims.typical(network.tensors[tensor].shape[-1]))}
-            for values in runner.before(result, tensor):
-                last[tensor].add(values.reshape(-1, values.shape[-1]))
-        yield group, last[tensor]
+        return tensor, _DAMPING[any(not network.layers[name].activation for name in group)]
+
+    # Projections of one tensor come in a row.
+    for (tensor, damping), run in groupby(sorted(products, key=runner.order.__getitem__), input_of):
+        results, moments = (
+            list(run),
+            Moments(tensor, dims.typical(network.tensors[tensor].shape[-1])),
+        )
+        for values in runner.before(results[0], tensor):
+            moments.add(values.reshape(-1, values.shape[-1]))
+        compensation = Compensation.of(moments, damping)
+        yield from ((products[result][1], compensation) for result in results)
 
 
 def _in_float16(rows: Array, name: str) -> Array:

@@ -21,7 +21,7 @@ from kilnc.compression.graph.builder import ModelBuilder
 from kilnc.compression.graph.execution import Probe
 from kilnc.compression.graph.network import Network
 
-_RANKED_BATCHES = 24
+_RANKED_BATCHES, _RANKED_SAMPLES = 24, 192
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,8 @@ def elimination(
 
     A block matters more once its neighbours are gone, so the cheapest is measured again first.
     """
-    names, builder, samples = list(blocks), ModelBuilder(network), samples.at_most(_RANKED_BATCHES)
+    names, builder = list(blocks), ModelBuilder(network)
+    samples = samples.at_most(_RANKED_BATCHES, _RANKED_SAMPLES)
     means = _branch_means(network, blocks, samples)
     switches = builder.switches(len(names))
     for name, node in deepcopy(network.nodes).items():

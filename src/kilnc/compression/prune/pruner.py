@@ -207,14 +207,15 @@ class Pruner:
             pruned.extend(np.delete(self.groups[name].units, entry.kept))
         return lambda channels: ~np.isin(self.dependencies.units.find(channels), pruned)
 
-    def apply(self, plan: PrunerPlan) -> onnx.ModelProto:
+    def apply(self, plan: PrunerPlan, refits: bool = True) -> onnx.ModelProto:
+        """Without `refits`, the model has the same nodes and size, but no solved weights."""
         keep_mask, shortcuts = self._keep_mask(plan), self.shortcuts(plan)
         inputs, outputs = self.dependencies.inputs, self.dependencies.outputs
         changed = {name for name in inputs if not keep_mask(inputs[name]).all()}
         changed.update(self._layers_after(shortcuts))
         dampings = {name: x for name, x in plan.refit.items() if name in changed and self.samples}
         proto = slice_model(self.network, self.dependencies.edits, keep_mask, shortcuts, dampings)
-        if dampings and self.samples:
+        if refits and dampings and self.samples:
             pruned = Network(SourceModel(proto, "The pruned model"), self.network.threads)
             layers = {
                 x: (dampings[x], keep_mask(outputs[x])) for x in dampings if x in pruned.layers

@@ -18,8 +18,8 @@ from onnx import numpy_helper
 from kilnc.base.dtypes import Array
 from kilnc.base.progress import Progress
 from kilnc.compiler.onnx.protos import attributes_of
+from kilnc.compression.data.layerwise import LayerwiseRunner
 from kilnc.compression.data.samples import Samples
-from kilnc.compression.evaluate.layerwise import LayerwiseRunner
 from kilnc.compression.graph.layers import Layer
 from kilnc.compression.graph.moments import MAX_FEATURES, Moments, sample_rows
 from kilnc.compression.graph.network import Network

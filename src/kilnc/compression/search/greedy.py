@@ -52,7 +52,7 @@ class Candidate:
 @dataclass(frozen=True)
 class Trial:
     candidate: Candidate
-    drop: float
+    drop: float | None  # None if it was not scored.
     seconds: float
     size: int
     speedup: float = 1
@@ -61,7 +61,8 @@ class Trial:
         return budget.usage(self.seconds, self.size, self.speedup)
 
     def meets(self, budget: Budget) -> bool:
-        return self.usage(budget) <= 1 and (budget.drop is None or self.drop <= budget.drop)
+        is_accurate = budget.drop is None or self.drop is None or self.drop <= budget.drop
+        return self.usage(budget) <= 1 and is_accurate
 
 
 @dataclass(frozen=True)
@@ -96,6 +97,9 @@ class SearchSpace:
         """Each candidate with its predicted cost."""
         by_group = {name: [x for x in self.costs if name in x.groups] for name in self.sizes}
         by_node = {cost.node: [cost] for cost in self.costs}
+        blocks = range(len(self.block_errors))
+        by_block = [[cost for cost in self.costs if cost.block == block] for block in blocks]
+        inside = [[k for k, x in by_group.items() if {c.block for c in x} == {b}] for b in blocks]
 
         def moves(start: Candidate) -> Iterator[tuple[Candidate, float, list[NodeCost]]]:
             for name, error in self.quantization_errors.items():
@@ -107,8 +111,10 @@ class SearchSpace:
                     pruned = replace(start, counts={**start.counts, name: fewer})
                     yield pruned, errors[fewer] - errors[count], by_group[name]
             if (block := start.dropped) < len(self.block_errors):
-                costs = [cost for cost in self.costs if cost.block == block]
-                yield replace(start, dropped=block + 1), self.block_errors[block], costs
+                # Pruning a block's own groups has already caused part of its error.
+                caused = sum(self.pruning_errors[x][start.counts[x]] for x in inside[block])
+                error = max(self.block_errors[block] - caused, 0)
+                yield replace(start, dropped=block + 1), error, by_block[block]
 
         counts = {name: next(iter(x)) for name, x in self.pruning_errors.items()}
         current = Candidate(counts, dropped=self.min_dropped)
@@ -146,7 +152,7 @@ def search(
 
     def rank(at: int) -> tuple[float, ...]:
         trial = trials[at]
-        objective = trial.seconds if trial.meets(budget) and not limits_cost else trial.drop
+        objective = trial.seconds if trial.meets(budget) and not limits_cost else trial.drop or 0
         return not trial.meets(budget), max(trial.usage(budget), 1), objective, at
 
     return trials[min(trials, key=rank)], list(trials.values())

@@ -24,7 +24,7 @@ def sensitive_nodes(pipeline: Pipeline, network: Network, plan: QuantizerPlan) -
         return []
     model = pipeline.compile(as_source(quantize_model(network, plan)))
     *_, in_float = pipeline.original, *pipeline.models.values()  # Pruning's error does not count.
-    found = pipeline.compare(model, in_float, pipeline.samples.at_most(_CHECKED_BATCHES))
+    found = pipeline.reference(in_float, pipeline.samples.at_most(_CHECKED_BATCHES)).compare(model)
     if found.error <= _GOOD_ERROR:
         return []
     errors = quantization_errors(network, plan, pipeline.samples, pipeline.progress)

@@ -22,7 +22,8 @@ from kilnc.compression.quantize.qdq import switchable_model
 from kilnc.compression.storage.plans import QuantizerPlan
 
 _NODE_BATCHES, _GROUP_BATCHES = 8, 16  # Output error is far less noisy than accuracy.
-_DENSITIES = [sixteenths / 16 for sixteenths in range(16, 1, -1)]
+_GROUP_SAMPLES = 192
+_DENSITIES = [parts / 32 for parts in (*range(32, 8, -2), *range(8, 0, -1))]
 
 
 def quantization_errors(
@@ -73,7 +74,7 @@ def _gains(pruner: Pruner, groups: list[Group], progress: Progress) -> list[floa
             node.input[0] = builder.compute("Where", [is_on, mean, node.input[0]], "masked")
         builder.nodes.append(node)
     model = SwitchedModel(
-        builder, switches, len(groups) + 1, pruner.samples.at_most(_GROUP_BATCHES)
+        builder, switches, len(groups) + 1, pruner.samples.at_most(_GROUP_BATCHES, _GROUP_SAMPLES)
     )
     errors = _each_alone(model, len(groups), partial(progress, "Finding sensitive channels"))
     return list(np.square(errors) / local_errors)

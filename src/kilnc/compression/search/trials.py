@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 from kilnc.compiler.onnx import SourceModel
@@ -21,31 +20,31 @@ from kilnc.measure.profile import step_seconds
 
 
 def best_trial(pipeline: Pipeline, pruner: Pruner | None, quantizes: bool, budget: Budget) -> Trial:
+    """Time and size do not depend on the weights, so a limit on them needs no refit or score."""
     scorer = pipeline.scorer
     assert scorer is not None
     full_plan = pipeline.calibrate(pipeline.network, is_trial=True) if quantizes else None
     path = _search_space(pipeline, pruner, full_plan, budget).path()
     baseline = pipeline.benchmark({"original": pipeline.original}).seconds("original")
 
-    def build(candidate: Candidate, refits: bool) -> SourceModel:
+    def build(candidate: Candidate) -> SourceModel:
         network, plan = pipeline.network, full_plan
         if pruner and not (pruning := pruner.plan(candidate.counts, candidate.dropped)).is_empty:
-            if refits:
-                proto = pipeline.apply_pruner(pruner, pruning)[0]
+            if budget.limits_cost:
+                proto = pruner.apply(pruning, refits=False)
             else:
-                proto = pruner.apply(pruning.model_copy(update={"refit": {}}))
+                proto = pipeline.apply_pruner(pruner, pruning)[0]
             network = pipeline.network_of(proto)
             plan = pipeline.calibrate(network, is_trial=True) if candidate.quantized else None
         plan = plan.without(float_nodes(network, plan, candidate)) if plan else QuantizerPlan()
         return as_source(quantize_model(network, plan))
 
     def run_trial(candidate: Candidate) -> Trial:
-        """Time and size do not depend on the weights, so finding them needs no refit or score."""
-        model = pipeline.compile(source := build(candidate, refits=not budget.limits_cost))
+        model = pipeline.compile(source := build(candidate))
         # The machine's speed drifts, so each candidate is timed against the original.
         timings = pipeline.benchmark({"original": pipeline.original, "new": model})
         gain = timings.speedup("new", over="original")
-        drop = -math.inf if budget.limits_cost else scorer.drop(model)
+        drop = None if budget.limits_cost else scorer.drop(model)
         return Trial(candidate, drop, baseline / gain, stored_bytes(source), gain)
 
     def row(trial: Trial) -> dict[str, Any]:
@@ -57,16 +56,13 @@ def best_trial(pipeline: Pipeline, pruner: Pruner | None, quantizes: bool, budge
             "quantized_layers": len(trial.candidate.quantized),
             "seconds": trial.seconds,
             "bytes": trial.size,
-            "accuracy": scorer.baseline - trial.drop,
             "chosen": trial is best,
-        }
+        } | ({} if trial.drop is None else {"accuracy": scorer.baseline - trial.drop})
 
     usage = budget.usage(baseline, stored_bytes(pipeline.source))
     best, trials = search(path, budget, run_trial, usage)
-    if budget.limits_cost:
-        model = pipeline.compile(source := build(best.candidate, refits=True))
-        trials = [best := replace(best, drop=scorer.drop(model), size=stored_bytes(source))]
-    pipeline.report["trials"] = list(map(row, sorted(trials, key=lambda trial: -trial.seconds)))
+    listed = [best] if budget.limits_cost else sorted(trials, key=lambda trial: -trial.seconds)
+    pipeline.report["trials"] = list(map(row, listed))
     return best
 
 
