@@ -32,7 +32,7 @@ def test_each_side_of_the_variants_condition(name):
     assert_matches_reference(model_of(LAYERS[name]), *feeds, backends=["native"])
 
 
-@pytest.mark.parametrize(("at", "variants"), [(None, 2), ({"x": (8, 500)}, 1)])
+@pytest.mark.parametrize(("at", "variants"), [(None, 3), ({"x": (8, 500)}, 1)])
 def test_an_axis_that_is_known_to_be_long_gets_none(at, variants):
     (kernel,) = Job.of(model_of(LAYERS["softmax"]), at=at).run().program.kernels.values()
     assert len(kernel.schedule.variants) == variants

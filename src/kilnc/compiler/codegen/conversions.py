@@ -120,6 +120,26 @@ def _saturated(value: Value, dtype: DType) -> Value:
     return whole if dtype.bits == 32 else whole.to("trunc", register_type(dtype))
 
 
+def _saturated_wide(value: Value, dtype: DType) -> Value:
+    """The same to a wider type. That is scalar, so vectors of small values go by way of int32."""
+    builder, element = value.builder, register_type(dtype)
+
+    def exact() -> Value:
+        instruction = "fptosi" if dtype.kind == "int" else "fptoui"
+        name = f"@llvm.{instruction}.sat.{Value(builder, element, value.lanes, '').suffix}"
+        return builder.call(f"{name}.{value.suffix}", element, [value], value.lanes)
+
+    if value.lanes == 1 or dtype is not dtypes.int64 or builder.module.target.gpu:
+        return exact()
+    result = builder.alloca(element, value.lanes)
+    builder.branch(
+        builder.any(~(value.intrinsic("fabs") < 2.0**31)),
+        lambda: builder.store(exact(), result),
+        lambda: builder.store(value.to("fptosi", "i32").to("sext", element), result),
+    )
+    return builder.load(result, element, value.lanes)
+
+
 def cast(value: Value, source: DType, dtype: DType) -> Value:
     """Integers wrap. Floats truncate to integers and saturate, NaN giving zero."""
     element, signed = register_type(dtype), source.kind == "int"
@@ -136,10 +156,7 @@ def cast(value: Value, source: DType, dtype: DType) -> Value:
     if source.is_float and dtype.highest < 1 << 31:
         return _saturated(value, dtype)
     if source.is_float:
-        result = Value(value.builder, element, value.lanes, "")
-        instruction = "fptosi" if dtype.kind == "int" else "fptoui"
-        name = f"@llvm.{instruction}.sat.{result.suffix}.{value.suffix}"
-        return value.builder.call(name, element, [value], value.lanes)
+        return _saturated_wide(value, dtype)
     if element == value.element:
         return value
     narrower = source.kind != "bool" and dtype.bits < source.bits

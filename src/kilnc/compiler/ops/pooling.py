@@ -74,9 +74,11 @@ class Window:
     def always_meets(self, space: Shape) -> bool:
         """Whether each window has an element of the input, and no gaps."""
         axes = zip(self.size, self.before, self.after, space, strict=True)
-        margins = (
-            dim for size, low, high, n in axes for dim in (size - 1 - low, size - 1 - high, n - 1)
-        )
+        margins: list[Dim] = []
+        for size, low, high, extent in axes:
+            margins += [size - 1 - low, size - 1 - high]
+            if self.overhang or not dims.is_nonnegative(size - 1 - low - high):
+                margins.append(extent - 1)  # Otherwise an empty axis has no windows.
         return set(self.dilations) == {1} and dims.Condition.of(margins).always
 
     def taps(self) -> list[Dim]:

@@ -167,9 +167,18 @@ def extend(
         Requirement(dims.at_least(n, dims.minimum(size, 1)), f"Cannot {mode}-pad an empty axis.")
         for n, size in zip(x.shape, shape, strict=True)
     ]
-    return te.tabulate(
-        shape, lambda *at: x[list(map(source, at, before, x.shape, shape))], "extend", requirements
-    )
+
+    def element(*at: Dim) -> Expr:
+        indices = list(map(source, at, before, x.shape, shape))
+        if mode != "reflect" or indices[-1:] == list(at[-1:]):
+            return x[indices]
+        # Margins shorter than the row need no division, which is slow by a dynamic length.
+        last, distance = x.shape[-1] - 1, dims.maximum(at[-1] - before[-1], before[-1] - at[-1])
+        folds_once = dims.at_least(last, before[-1]) & dims.at_least(last, after[-1])
+        near = x[[*indices[:-1], dims.minimum(distance, 2 * last - distance)]]
+        return te.where(folds_once, near, x[indices])
+
+    return te.tabulate(shape, element, "extend", requirements)
 
 
 def triangle(x: Tensor, *, upper: bool, diagonal: Dim) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from kilnc.base import dims, dtypes
 from kilnc.compiler import costs, ops
 from kilnc.compiler.graph.choices import GraphChoices
@@ -58,8 +60,8 @@ def drop_idle_taps(node: Operation, graph: Graph) -> Node | None:
     for axis, (stride, dilation) in enumerate(geometry if filler.scalar == 0 else (), 2):
         match before[axis], image.shape[axis], node.shape[axis], weights.shape[axis]:
             case int(margin), int(extent), int(outputs), int(taps) if margin >= 0:
-                first = max(-(((outputs - 1) * stride - margin) // dilation), 0)
-                end = min(-(-(margin + extent) // dilation), taps)
+                first = max(math.ceil((margin - (outputs - 1) * stride) / dilation), 0)
+                end = min(math.ceil((margin + extent) / dilation), taps)
                 if 0 < (length := end - first) < taps:
                     weights = apply(ops.slice_axis, weights, axis=axis, start=first, length=length)
                     before[axis] -= first * dilation

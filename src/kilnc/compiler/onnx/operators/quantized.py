@@ -9,7 +9,7 @@ from kilnc import te
 from kilnc.base import dims, dtypes
 from kilnc.base.errors import ModelError, UnsupportedError
 from kilnc.compiler import ops
-from kilnc.compiler.graph import Constant, Node, apply, constant
+from kilnc.compiler.graph import Constant, Input, Node, apply, constant
 from kilnc.compiler.onnx import blockwise
 from kilnc.compiler.onnx.attributes import axis_of
 from kilnc.compiler.onnx.builders import cast, decoded, per_channel, reshaped, sliced
@@ -141,6 +141,7 @@ def _packable_bits(x: Node, scale: Node, zero: Node, axis: int, block: int) -> i
 @operator("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(x: Node) -> list[Node]:
     has_rows = x.rank > 1 and dims.limits(x.shape[-1])[1] >= _MIN_ROW
+    has_rows &= not isinstance(x, Input)  # Which is dense, so that its rows join at no cost.
     rows = x if has_rows else reshaped(x, (1, dims.product(x.shape)))
     by_row = apply(ops.reaches, rows)
     extremes = apply(ops.reduce, by_row, axes=tuple(range(rows.rank - 1)), reducer=te.largest)

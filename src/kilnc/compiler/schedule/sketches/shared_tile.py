@@ -27,6 +27,7 @@ from kilnc.compiler.schedule.sketches.builder import ScheduleBuilder, SpecialCas
 from kilnc.compiler.schedule.sketches.contraction.gemm import match_gemm
 from kilnc.compiler.schedule.sketches.contraction.loop_nest import add_gemv_variant
 from kilnc.compiler.schedule.sketches.key_blocks import block_keys, choose_key_block
+from kilnc.compiler.schedule.sketches.short_rows import may_be_short
 from kilnc.compiler.schedule.sketches.units import Unit
 
 
@@ -50,6 +51,8 @@ def share_outer_tile(builder: ScheduleBuilder, units: list[Unit]) -> None:
         return
     if has_gemm and _may_decode(builder, row.axis.extent):
         _add_decoding_variant(builder, row.axis.extent)
+    if not has_gemm and len(shared) < len(loops):
+        _add_long_row_variant(builder, loops[-1].axis.extent)
     builder.expect_many(
         row.axis.extent if has_gemm else dims.product(loop.axis.extent for loop in shared)
     )
@@ -109,6 +112,16 @@ def _add_decoding_variant(builder: ScheduleBuilder, rows: Dim) -> None:
         builder.special_cases.append(SpecialCase(dims.equal(tokens.dim, 1), {tokens.name: 1}))
     else:
         add_gemv_variant(builder, rows)
+
+
+def _add_long_row_variant(builder: ScheduleBuilder, length: Dim) -> None:
+    """Long rows may be too few to go in blocks, and would not stay in cache together.
+
+    A length that is known to be long is planned for already.
+    """
+    if isinstance(size := dims.as_atom(length), dims.Symbol) and may_be_short(size):
+        when = dims.at_least(length, costs.TASK_ROW)
+        builder.special_cases.append(SpecialCase(when, {size.name: costs.TASK_ROW}))
 
 
 def _packs_each_row(

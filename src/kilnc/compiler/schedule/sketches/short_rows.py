@@ -6,6 +6,7 @@ run down the rows.
 
 from __future__ import annotations
 
+from kilnc import te
 from kilnc.base import dims
 from kilnc.compiler import costs
 from kilnc.compiler.schedule.sketches.accesses import are_contiguous, in_storage_order, index_uses
@@ -25,7 +26,7 @@ def ask_for_short_rows(builder: ScheduleBuilder) -> None:
         order = definition.layouts[tensor.name].tag.order
         *rows, last = [tensor.shape[axis] for axis in order if tensor.shape[axis] != 1] or [1]
         match dims.symbols([last]):
-            case [short] if rows and _may_be_short(short):
+            case [short] if rows and (may_be_short(short) or _selects_columns(builder)):
                 sizes = {x.name: 4 * costs.MANY_ROWS for x in dims.symbols(rows)}
                 when = dims.at_least(costs.SHORT_ROW, short.dim)
                 when &= dims.at_least(dims.product(rows), costs.MANY_ROWS)
@@ -44,9 +45,19 @@ def _rows_merge(builder: ScheduleBuilder) -> bool:
     return are_contiguous(loops[-2].axis, loops[-1].axis, offsets)
 
 
-def _may_be_short(size: dims.Symbol) -> bool:
+def may_be_short(size: dims.Symbol) -> bool:
     """An input's own dimension, unless `at` or its role says that it is long."""
     return size.name.isidentifier() and size.typical <= costs.MANY_ROWS
+
+
+def _selects_columns(builder: ScheduleBuilder) -> bool:
+    """Whether the kernel gathers along a last axis that may be short, as Compress does."""
+    return any(
+        te.checks_indices(te.index_value(load.indices[-1]))
+        and dims.limits(load.source.shape[-1])[0] <= costs.SHORT_ROW
+        for load in builder.nest.stages[-1].value.loads
+        if len(load.indices) > 1
+    )
 
 
 def is_short(builder: ScheduleBuilder, extent: dims.Dim) -> bool:

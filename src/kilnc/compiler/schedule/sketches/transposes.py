@@ -162,7 +162,7 @@ def _may_store_squares(
     if not transposed or any(transpose.rows != transposed[0].rows[:1] for transpose in transposed):
         return False
     is_small = not builder.definition.sizes and not te.guarded_loads(stage.value)
-    return is_small and builder.decide(
+    return (is_small or isinstance(stage.value, te.Load)) and builder.decide(
         f"{stage.name}.direct", te.cost(stage.value) <= costs.MAX_DIRECT_TRANSPOSE_BODY
     )
 

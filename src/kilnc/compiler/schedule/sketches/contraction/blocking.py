@@ -74,6 +74,8 @@ def blocking_cycles(
         missed += (
             rows * columns * (costs.STRIP_STORE_BYTES if is_scattered and shape.depth < rows else 1)
         )
+    if shape.broadcast and shape.depth <= costs.MAX_SHALLOW_DEPTH:
+        missed += rows * costs.STRIP_START * (column_blocks > 1)  # No arithmetic hides these.
     arithmetic = tile_cycles(shape, tile, target) * shape.depth / (row_blocks * column_blocks)
     memory_cycles = weights * shape.broadcast / target.memory_bandwidth
     if not blocking.rows_outside:  # Each panel is prefetched while the block works on the last.

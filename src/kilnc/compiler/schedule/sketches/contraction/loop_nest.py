@@ -133,11 +133,24 @@ def _register_tile(gemm: Gemm, shape: GemmShape) -> RegisterTile:
         add_gemv_variant(builder, gemm.rows[0].axis.extent)
         if isinstance(columns := dims.as_atom(gemm.column.axis.extent), dims.Symbol):
             builder.special_cases.append(SpecialCase(dims.equal(columns.dim, 1), {columns.name: 1}))
+        _add_shallow_variant(gemm)
     return builder.choose(
         f"{gemm.sums.name}.tile",
         options,
         lambda tile: tile_cycles(shape, tile, target) if tile in safe else math.inf,
     )
+
+
+def _add_shallow_variant(gemm: Gemm) -> None:
+    """With a few terms, as in the distances between points, storing the result is all the work."""
+    depth = dims.as_atom(dims.product(axis.extent for axis in gemm.sums.reduce_axes))
+    sides = dims.symbols(loop.axis.extent for loop in (*gemm.rows, gemm.column))
+    if isinstance(depth, dims.Symbol) and depth.name.isidentifier() and depth not in sides:
+        sizes = {side.name: costs.LONG_ROW for side in sides} | {depth.name: costs.SHORT_ROW}
+        when = dims.at_least(costs.MAX_SHALLOW_DEPTH, depth.dim)
+        when &= dims.at_least(gemm.column.axis.extent, costs.MANY_ROWS)
+        if not when.never:
+            gemm.builder.special_cases.append(SpecialCase(when, sizes))
 
 
 def add_gemv_variant(builder: ScheduleBuilder, rows: dims.Dim) -> None:
