@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Tests run side by side, where threads that spin would starve one another.
 SHARING := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1
 
-.PHONY: demo test export race race-applications race-operators race-attention race-padding race-generation race-int8 race-mobile race-kernels race-reorders race-tuner race-pruned race-sizes race-published race-startup race-partitions race-serving race-gpu clients same-code fuzz pretrain clean
+.PHONY: demo test export race race-applications race-operators race-attention race-padding race-generation race-int8 race-mobile race-kernels race-reorders race-tuner race-pruned race-sizes race-published race-startup race-partitions race-serving race-callers simulate-scaling soak check-pool race-gpu clients same-code fuzz pretrain clean
 
 demo: $(VENV)/.product
 	$(BIN)/kilnc demo
@@ -71,6 +71,23 @@ race-partitions: $(VENV)/.benchmarks
 
 race-serving: $(VENV)/.backends
 	$(BIN)/python benchmarks/serving.py $(ARGS)
+
+race-callers: $(VENV)/.benchmarks
+	$(BIN)/python benchmarks/callers.py $(ARGS)
+
+simulate-scaling: $(VENV)/.product
+	$(BIN)/python benchmarks/scaling.py $(ARGS)
+
+soak: $(VENV)/.product
+	$(BIN)/python benchmarks/soak.py $(ARGS)
+
+# Needs Spin. The tests check smaller cases.
+check-pool:
+	mkdir -p $(VENV)/spin
+	cd $(VENV)/spin && for sizes in "-DJOBS=2 -DEXTRA=1" "-DJOBS=1 -DEXTRA=0 -DSECOND=4"; do \
+	    spin $$sizes -a $(CURDIR)/tests/runtime/system/jobs.pml && cc -w -O2 -DSAFETY -o pan pan.c && \
+	    ./pan -w26 > log; grep -E "errors:|states, stored" log; \
+	    grep -q "errors: 0" log && ! grep -qE "too small|not completed" log || exit 1; done
 
 race-gpu: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

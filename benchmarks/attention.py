@@ -41,7 +41,7 @@ def check(y: np.ndarray, feeds: dict[str, np.ndarray], is_causal: int) -> None:
 
 
 def arena_bytes(model: NativeModel) -> int:
-    return sum(sum(workspace.blocks[1::2]) for workspace in model._idle)
+    return sum(sum(workspace.blocks[1::2]) for workspace in model._workspaces.idle)
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ from kilnc import te
 from kilnc.base import target
 from tests.support.decoders import named
 from tests.support.models import Builder, assert_close, reference
+from tests.support.processes import python
 
 STORED = Path(__file__).parent / "stored"
 TABLE = np.linspace(-1, 1, 80, dtype=np.float32).reshape(10, 8)
@@ -43,7 +44,7 @@ needs_x86 = pytest.mark.skipif(
 
 @needs_x86
 @pytest.mark.parametrize(
-    "name", ["format1.kiln", "format2.kiln", "format3.kiln", "format3-emulated.kiln"]
+    "name", ["format1.kiln", "format2.kiln", "format3.kiln", "format3-emulated.kiln", "abi2.kiln"]
 )
 def test_a_stored_artifact_still_runs(name):
     model, ids = kilnc.load(STORED / name), np.arange(700) % 10
@@ -52,6 +53,34 @@ def test_a_stored_artifact_still_runs(name):
     assert_close(positions, np.array(np.nonzero(ids)))
     with pytest.raises(kilnc.InputError, match="index 10, from input 'ids'"):
         model.run({"ids": ids + 1})
+
+
+@needs_x86
+@pytest.mark.parametrize("names", [("format3.kiln", "abi2.kiln"), ("abi2.kiln", "format1.kiln")])
+def test_old_and_new_files_share_the_newer_pool_in_either_order(names):
+    code = """if True:
+        import kilnc, numpy, os, sys
+        from concurrent.futures import ThreadPoolExecutor
+        from kilnc.runtime.system import thread_pool
+        thread_pool.available_processors = lambda: 4
+        os.chdir(sys.argv[1])
+        ids, (x, y) = numpy.arange(70_000) % 10, numpy.ones((2, 900, 70), "f")
+        answer = lambda model: b"".join(x.tobytes() for x in model.run({"ids": ids}).values())
+        models, libraries, answers, sums = [], [], set(), set()
+        for name in sys.argv[2:]:
+            models.append(kilnc.load(name))
+            libraries.append(kilnc.load_library("abi2.kops" if "abi2" in name else "format1.kops"))
+            for library in libraries:
+                library.stored_operator(x, ids[:900], y)
+                sums.add(y.mean())
+            answers.update(map(answer, models))
+        with ThreadPoolExecutor(4) as threads:
+            answers.update(threads.map(answer, models * 10))
+        newest = thread_pool._pool
+        entries = {model._pool._functions[1] for model in models}
+        print(len(answers), *sums, newest.version, entries == {newest._functions[1]})
+    """
+    assert python(code, STORED, *names) == "1 901.0 2 True"
 
 
 def recurrent_model():
@@ -111,7 +140,7 @@ def test_a_stored_partition_still_runs(name):
 
 
 @needs_x86
-@pytest.mark.parametrize("name", ["format1.kops"])
+@pytest.mark.parametrize("name", ["format1.kops", "abi2.kops"])
 def test_a_stored_library_still_runs(name):
     operator = kilnc.load_library(STORED / name).stored_operator
     x, ids, y = np.int16([[1], [2], [3]]), np.array([2, 0, -1]), np.ones((3, 2), np.int16)

@@ -67,3 +67,8 @@ def test_sampling_clips_positions_that_are_far_outside():
     )
     grid = normal(random, 1, 5, 9, 2) * np.float32([1, 1e6])
     assert_matches_reference(model, *({"x": normal(random, 1, 8, n, 7), "g": grid} for n in (1, 6)))
+
+
+def test_a_long_chain_of_softmaxes_is_cut_into_kernels():
+    nodes = " ".join(f"x{n + 1} = Softmax<axis=1>(x{n})" for n in range(60)) + " y = Neg(x60)"
+    assert_matches_reference(parsed("float[8,32] x0", nodes), {"x0": normal(random, 8, 32)})

@@ -28,7 +28,7 @@ from kilnc.base.target import find_targets, host_features, host_processor
 from kilnc.compiler import cache
 from kilnc.runtime.models.loading import read_model
 from kilnc.runtime.models.model import Feeds, Model
-from kilnc.runtime.system.thread_pool import thread_count
+from kilnc.runtime.system.thread_pool import planned_threads
 
 _SECTION = "models"
 # Bad arguments are for the compiler to explain.
@@ -140,6 +140,9 @@ class _DeferredCompile:
             )
         return self.compile_again(self.entry.model)
 
+    def compiled(self) -> list[Model]:
+        return [self._uncached] if "_uncached" in vars(self) else []
+
     def run(self, feeds: Feeds, out: Feeds | None = None) -> dict[str, Array]:
         results = self._uncached.run(feeds, out)
         self.widest = self._uncached
@@ -147,7 +150,7 @@ class _DeferredCompile:
 
 
 def _key(model: Any, options: Mapping[str, Any]) -> str:
-    threads, records = thread_count(options["threads"]), options["records"]
+    threads, records = planned_threads(options["threads"]), options["records"]
     records = cache.default_records() if records is None else Path(records).expanduser()
     tuned = _file_digest(records) if options["records"] or records.exists() else None
     machine = host_processor(), sorted(host_features()), find_targets(options["target"], threads)

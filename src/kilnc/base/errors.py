@@ -23,6 +23,10 @@ class InputError(KilnError):
     """The arrays given to a compiled model do not fit it. The model remains usable."""
 
 
+class CancelledError(KilnError):
+    """A call was stopped by `RunOptions.terminate`. The model remains usable."""
+
+
 class ArtifactError(KilnError):
     """A `.kiln` file cannot be written, or cannot be loaded on this machine."""
 

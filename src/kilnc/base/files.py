@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 
 @contextmanager
 def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is complete. On failure `path` is untouched."""
+    """A file that takes the place of `path` once it is complete, and has its mode.
+
+    On failure `path` is untouched.
+    """
     path = path.resolve()
     if path.exists() and not path.is_file():  # A device or a pipe must be written to, not replaced.
         with path.open("wb") as file:
@@ -21,6 +25,8 @@ def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
     temporary = path.with_name(f".kilnc-{secrets.token_hex(8)}.part")
     try:
         with temporary.open("xb") as file:
+            with suppress(OSError):  # There is no old file, or the file system has no modes.
+                shutil.copymode(path, temporary)
             yield file
             if durable:
                 file.flush()

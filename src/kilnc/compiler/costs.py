@@ -25,6 +25,7 @@ TYPICAL_SAMPLES = 1 << 14  # Of a waveform: a second of speech. Counted.
 
 # Parallel loops
 MIN_PARALLEL_WORK = 1 << 15  # Operations that cost as much as waking the thread pool. Fitted.
+THREAD_WORK = MIN_PARALLEL_WORK // 2  # Operations for each thread that a loop wakes. Counted.
 TASK_WORK = 1 << 12  # Operations in one task of an elementwise kernel. Fitted.
 TASK_CYCLES = 60  # Cycles to take a task from the pool. Fitted.
 TASK_OVERHEAD = 256  # The same in operations, for stages that share a tile. Fitted.
@@ -114,7 +115,7 @@ MAX_MERGED_PROJECTIONS = 4  # The kernel that packs their weights has a branch f
 BRIEF_PRODUCT = 1 << 21  # Multiply-adds for each thread, of which a launch is 1%. Counted.
 SMALL_CONCAT = 1024  # Elements, up to which one kernel beats writing into views. Fitted.
 CONFLICTING_PITCH = 512  # Bytes. Rows at multiples of this fall into few cache sets. Counted.
-MAX_FUSED_NODES = 48  # In one kernel. Limit.
+MAX_FUSED_STAGES = 48  # In one kernel, whose passes recurse once for each. Limit.
 MAX_FUSED_ROW = 1 << 16  # Elements. The stages of longer rows would not stay in cache. Counted.
 
 # Compile time

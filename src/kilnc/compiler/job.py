@@ -35,7 +35,7 @@ from kilnc.compiler.records import UNTUNED, RecordsPath, Winners
 from kilnc.runtime.arguments.pinned import Pinned, pinned_entries
 from kilnc.runtime.artifacts.manifest import Manifest, Metadata
 from kilnc.runtime.artifacts.variants import merge_variants
-from kilnc.runtime.system.thread_pool import thread_count
+from kilnc.runtime.system.thread_pool import planned_threads, thread_count
 
 _FAULTS = ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError
 
@@ -97,7 +97,7 @@ class Job:
         job = partial(job, state=pairs, last_position=last_position)
         narrow = [dtypes.uint8, dtypes.int8] * is_quantized(source.proto)
         narrow += [dtypes.bfloat16] * bfloat16
-        levels = find_targets(target, thread_count(threads), narrow)
+        levels = find_targets(target, planned_threads(threads), narrow)
         if precision == "tf32":
             if not levels[0].gpu:
                 raise UnsupportedError("Only a GPU has tf32. Use the target 'cuda', or 'bf16'.")
@@ -120,6 +120,11 @@ class Job:
     def with_source(self, source: SourceModel) -> Job:
         others = tuple(replace(job, source=source) for job in self.alternatives)
         return replace(self, source=source, alternatives=others)
+
+    @property
+    def threads(self) -> int:
+        """That run it here. Its schedules may be for more."""
+        return thread_count(self.target.threads)
 
     @property
     def metadata(self) -> Metadata:
@@ -155,7 +160,7 @@ class Job:
         proto = self.source.proto
         folded = [name for name in optional_inputs(proto) if name not in overridden]
         with compiling(), dims.memoization_scope(), _as_kiln_errors(self.source.label):
-            evaluator = ConstantEvaluator(self.target.threads)
+            evaluator = ConstantEvaluator(self.threads)
             imported = import_model(
                 self.source,
                 self.shapes,

@@ -206,6 +206,7 @@ def _variant(
         "steps": program.steps,
         "sizes": [size.name for size in program.sizes],
         "blocks": program.blocks,
+        "arena": {"bytes": program.planned_bytes, "lower_bound": program.least_bytes},
         "output_blocks": program.output_blocks,
     }
 

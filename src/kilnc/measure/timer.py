@@ -32,6 +32,10 @@ def time_once(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def pause(effort: float = 1) -> None:
+    time.sleep(_PAUSE_SECONDS * effort)
+
+
 def sample(
     measure: Callable[[], Sample], seconds: float, min_count: int = 1, timeout: float = math.inf
 ) -> list[Sample]:
@@ -78,7 +82,7 @@ def benchmark(
     """Times calls that may belong to different runtimes, in interleaved rounds."""
 
     def measure(call: Callable[[], object]) -> float:
-        time.sleep(_PAUSE_SECONDS * effort if len(contestants) > 1 else 0)
+        pause(effort if len(contestants) > 1 else 0)
         return time_calls(call, effort)
 
     interleaved = interleave({name: partial(measure, call) for name, call in contestants.items()})

@@ -26,6 +26,11 @@ class Native(Backend):
 def compile_region(model: onnx.ModelProto, settings: Settings) -> NativeModel:
     """Inputs from other regions are data, however small, and are never specialized on."""
     winners = Winners(settings.winners)
-    options = settings.target, settings.precision, settings.threads, winners
+    options = (
+        settings.target,
+        settings.precision,
+        settings.planned_threads or settings.threads,
+        winners,
+    )
     job = Job.of(model, {}, *options, is_region=True)
     return load_native(job.run(may_specialise=False).artifact, settings.threads)

@@ -58,7 +58,7 @@ def partition(job: Job, request: Request, overridden: frozenset[str], progress: 
     supports = [all_supports[name] for name in allowed]
     targets = ",".join(level.target.name for level in job.levels)
     precision = "bf16" if job.bfloat16 else "f32"
-    settings = Settings(job.target.threads, precision, targets, job.winners.by_key)
+    settings = Settings(job.threads, precision, targets, job.winners.by_key, job.target.threads)
 
     def compile_whole() -> NativeModel:
         return load_native(job.run({}, overridden, progress, False).artifact, settings.threads)

@@ -85,6 +85,9 @@ class Recompiler:
                     self.widest = model
         return model.run(feeds, out)
 
+    def compiled(self) -> list[Model]:
+        return list(self._compiled.values())
+
     @property
     def _is_unranked(self) -> bool:
         return not all(self._is_scalar.values())
@@ -125,7 +128,7 @@ class UnrankedModel(Model):
         self.inputs = tuple(map(declared_spec, required_inputs(proto)))
         self.outputs = tuple(map(declared_spec, proto.graph.output))
         self.placement = [Region("native", tuple(map(node_name, proto.graph.node)))]
-        self.threads, self.metadata, self.pinned = job.target.threads, job.metadata, job.pinned
+        self.threads, self.metadata, self.pinned = job.threads, job.metadata, job.pinned
 
     def run(self, feeds: Feeds, out: Feeds | None = None) -> dict[str, Array]:
         check_names(feeds, self.inputs, self._optional)

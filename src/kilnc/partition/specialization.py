@@ -51,7 +51,7 @@ class SpecializingModel(Model):
             self.inputs = tuple(_specs(required_inputs(proto), job.shapes))
             self.outputs = tuple(map(declared_spec, proto.graph.output))
             self.placement = [Region("native", tuple(map(node_name, proto.graph.node)))]
-        self.threads = job.target.threads
+        self.threads = job.threads
 
     def run(self, feeds: Feeds, out: Feeds | None = None) -> dict[str, Array]:
         try:
@@ -97,6 +97,9 @@ class SpecializingModel(Model):
     @property
     def natives(self) -> list[NativeModel]:
         return self.default.natives if self.default else []
+
+    def _parts(self) -> list[Model]:
+        return [*filter(None, [self.default]), *list(self._compiled.values())]
 
     def _storable(self) -> Model:
         widest = super()._storable()

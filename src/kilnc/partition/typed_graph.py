@@ -52,7 +52,7 @@ class TypedGraph:
         self.static = set(self.weights)  # The values that depend only on weights and shapes.
         self._backends, self._sizes, self._counted = backends, dict[str, Dim](), set[Node]()
         self._declared = {info.name: info.type for info in (*graph.value_info, *graph.output)}
-        self._importer = Importer(source, ConstantEvaluator(job.target.threads))
+        self._importer = Importer(source, ConstantEvaluator(job.threads))
         shapes = input_shapes(self.inputs, job.shapes, job.typical)
         for info in self.inputs:
             self._add_input(info.name, info.type, shapes[info.name])

@@ -11,7 +11,8 @@ import numpy as np
 
 from kilnc.base.dtypes import Array
 from kilnc.runtime import abi
-from kilnc.runtime.system.thread_pool import ThreadPool
+from kilnc.runtime.cancellation import Poll
+from kilnc.runtime.system.thread_pool import ThreadPool, available_processors
 
 LARGE_BYTES = 1 << 25  # From here on, malloc maps new pages each time, which the system must zero.
 _MIN_TAKEN_BYTES = 1 << 20  # Below this, a copy is cheaper than a new block for the next call.
@@ -40,15 +41,34 @@ class Workspace:
         self._arena, self._spares = _Allocation(pool, blocks), dict[int, _Allocation]()
         self.tensors, self.sizes, self.blocks = words(tensors), words(sizes), self._arena.blocks
         self._dropped: dict[int, Array] = {}
+        self.poll = Poll()
         self.call[abi.Call.RUNTIME] = pool.table
         self.call[abi.Call.THREADS] = threads
+        self.call[abi.Call.PROCESSORS] = available_processors()
         self.call[abi.Call.TENSORS] = ctypes.addressof(self.tensors)
         self.call[abi.Call.SIZES] = ctypes.addressof(self.sizes)
         self.call[abi.Call.BLOCKS] = ctypes.addressof(self.blocks)
 
+    def take_cancellation(self) -> BaseException:
+        """What stopped the call."""
+        spent, self.poll = self.poll, Poll()
+        return spent.raised.pop()
+
+    def largest_bytes(self) -> int:
+        """Of the blocks and the arrays that it holds."""
+        allocations = self._arena, *list(self._spares.values())
+        capacities = (size for one in allocations for size in one.blocks[1::2])
+        return max([0, *capacities, *(array.size for array in list(self._dropped.values()))])
+
+    def release(self) -> None:
+        """Frees its memory now, though a traceback may still refer to it."""
+        _release(self._pool, self.blocks)
+        self._spares, self._dropped = {}, {}
+
     def large_array(self, number: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
         """For an output. It takes the memory of the last one, if the caller has dropped that."""
         size, memory = math.prod(shape) * dtype.itemsize, self._dropped.pop(number, None)
+        self.call[abi.Call.DEMAND] = max(self.call[abi.Call.DEMAND], size)
         if memory is None or not size <= memory.size <= 2 * size:
             memory = np.empty(size, np.uint8)
         lent = (ctypes.c_char * size).from_buffer(memory.data)

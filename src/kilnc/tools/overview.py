@@ -25,7 +25,7 @@ def overview(model: Model, feeds: Feeds | None) -> dict[str, Any]:
             for use in native_uses
         ]
         uses += native_uses
-    report = {
+    report: dict[str, Any] = {
         "inputs": {spec.name: str(spec) for spec in model.inputs},
         "outputs": {spec.name: str(spec) for spec in model.outputs},
         "target": natives[0].variant["target"] if natives else None,
@@ -34,6 +34,8 @@ def overview(model: Model, feeds: Feeds | None) -> dict[str, Any]:
         "placement": list(map(asdict, model.placement)),
         "kernels": kernels,
     }
+    if arenas := [x.variant["arena"] for x in natives if "arena" in x.variant]:
+        report["arena"] = {key: sum(arena[key] for arena in arenas) for key in arenas[0]}
     if feeds is not None and natives:
         _add_roofline(report, natives[0], uses)
     return report

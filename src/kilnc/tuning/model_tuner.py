@@ -32,6 +32,7 @@ from kilnc.partition.specialization import SpecializingModel, needs_values_messa
 from kilnc.runtime import Model, NativeModel
 from kilnc.runtime.backends import NATIVE
 from kilnc.runtime.models.model import Feeds
+from kilnc.runtime.system.thread_pool import thread_count
 from kilnc.tuning.cost_model.boosted_trees import CostModel
 from kilnc.tuning.measurement.model_timer import Build, compare, is_faster, ratios, time_builds
 from kilnc.tuning.results import KernelGain, Tuned
@@ -79,6 +80,7 @@ def tune(
         KilnError: The model, the records, the cluster or an option is wrong.
     """
     options = Options(budget, records, cluster, cost_model, from_chooser, seed, progress)
+    threads = thread_count(threads)  # Schedules for more could not be measured here.
     # Without `at`, so that a later compile with no hint comes to the same kernels.
     job = Job.of(model, shapes, target, precision, threads, UNTUNED, values=values, padding=padding)
     if job.alternatives:

@@ -51,3 +51,11 @@ def test_a_loaded_model_can_be_saved_over_its_own_file(saved, tmp_path):
     model.save(path)
     assert path.read_bytes() == saved.read_bytes()
     np.testing.assert_array_equal(output(model, feeds), output(kilnc.load(path), feeds))
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o444, 0o664])
+def test_saving_over_a_file_keeps_its_mode(saved, tmp_path, mode):
+    (path := tmp_path / "model.kiln").touch()
+    path.chmod(mode)
+    kilnc.load(saved).save(path)
+    assert (path.stat().st_mode & 0o777, path.read_bytes()) == (mode, saved.read_bytes())

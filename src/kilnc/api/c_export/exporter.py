@@ -17,7 +17,7 @@ from kilnc.base.files import replacing
 from kilnc.base.target import baseline, host_architecture
 from kilnc.compiler.codegen import machine
 from kilnc.compiler.codegen.cpu_detection import DETECTABLE
-from kilnc.compiler.kernel import compiling
+from kilnc.compiler.kernel import compiling, runtime_code
 from kilnc.runtime import Model, NativeModel, abi
 from kilnc.runtime.artifacts.container import as_path
 from kilnc.runtime.backends import NATIVE
@@ -45,11 +45,12 @@ def export(model: Model, folder: str | os.PathLike[str], name: str = "model") ->
     with compiling():
         target = baseline(architecture)
         objects = [machine.object_code(emit_library(interface, weights, target), target)]
+        objects.append(runtime_code(architecture))  # The artifact's own pool may be older.
     for number, variant in enumerate(variants):
         old, new = (f"{symbol}\0".encode() for symbol in (abi.ENTRY_SYMBOL, entry_symbol(number)))
         objects.append(bytes(sections[variant["driver"]]).replace(old, new))
     kernels = [kernel["code"] for variant in variants for kernel in variant["kernels"]]
-    objects += [bytes(sections[at]) for at in dict.fromkeys([variants[0]["runtime"], *kernels])]
+    objects += [bytes(sections[at]) for at in dict.fromkeys(kernels)]
     contents = {
         directory / f"{name}.h": [memoryview(format_header(interface).encode())],
         directory / f"lib{name}.so": [memoryview(link(linker, objects, name))],

@@ -60,7 +60,7 @@ def emit_library(interface: Interface, weights: WeightsFile, target: Target) -> 
     for number, variant in enumerate(interface.variants):
         with module.function(f"runs_{number}", "i1", []) as builder:
             cpu_detection.emit_has_features(builder, variant["features"])
-    with module.function("processors", "i64", []) as builder:
+    with module.function("processors", "i64", ["i64"]) as builder:
         cpu_detection.emit_cpu_count(builder)
     with module.function("watch_forks", "void", []) as builder:
         null, forget = (
@@ -127,8 +127,9 @@ class _LibraryEmitter:
         builder.store(0, result)
         _return_if(builder, path.equals(0) | (threads < 0), Status.BAD_ARGUMENT)
         builder.call("@pthread_once", "i32", [*map(builder.symbol, ("once", "watch_forks"))])
-        available, wanted = builder.call("@processors", "i64", []), threads.to("zext", "i64")
-        count = builder.select(wanted.equals(0), available, wanted.intrinsic("smin", available))
+        available, cores = (builder.call("@processors", "i64", [by_core]) for by_core in (0, 1))
+        wanted = threads.to("zext", "i64")
+        count = builder.select(wanted.equals(0), cores, wanted.intrinsic("smin", available))
         for number, variant in enumerate(self.interface.variants):
             with builder.when(builder.call(f"@runs_{number}", "i1", [])):
                 mapping = self._map_weights(builder, path, variant)
@@ -140,6 +141,7 @@ class _LibraryEmitter:
                 for word, value in (
                     (abi.Call.RUNTIME, builder.symbol(abi.TABLE_SYMBOL)),
                     (abi.Call.THREADS, count),
+                    (abi.Call.PROCESSORS, cores),
                     (abi.Call.WEIGHTS, builder.gep(mapping, "i8", offset)),
                     (abi.Call.TENSORS, handle.word(self.tensors)),
                     (abi.Call.SIZES, handle.word(self.sizes)),

@@ -33,7 +33,7 @@ from kilnc.api.onnxruntime.session import (
     listed_names,
 )
 from kilnc.base.dtypes import Array
-from kilnc.base.errors import KilnError, KilnWarning, UnsupportedError, brief
+from kilnc.base.errors import CancelledError, KilnError, KilnWarning, UnsupportedError, brief
 from kilnc.base.hub import is_remote, local_path
 from kilnc.base.real_onnxruntime import is_installed, real_onnxruntime
 from kilnc.runtime.models.model import Feeds
@@ -190,6 +190,8 @@ class InstalledSession(InferenceSession):
                 self._compare(reference, input_feed)
                 return InstalledSession.run(self, names, input_feed, run_options, out=out)
             return super().run(names, input_feed, run_options, out=out)
+        except CancelledError as error:
+            raise translated(error) from None
         except Exception as error:
             refusal = error
         try:

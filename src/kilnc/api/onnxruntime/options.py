@@ -87,7 +87,7 @@ class SessionOptions:
 
 @dataclass(slots=True)
 class RunOptions:
-    terminate: bool = False  # Rejects new calls, but cannot stop a running one.
+    terminate: bool = False  # Stops the calls that were given these options, and refuses new ones.
     only_execute_path_to_fetches: bool = False
     log_severity_level: int = -1
     log_verbosity_level: int = 0

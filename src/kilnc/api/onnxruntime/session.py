@@ -31,6 +31,7 @@ from kilnc.api.onnxruntime.overrides import Overrides, overridden, weights_folde
 from kilnc.base.dtypes import Array
 from kilnc.base.errors import InputError, KilnError, brief, unknown
 from kilnc.runtime import Model, load
+from kilnc.runtime.cancellation import watching
 from kilnc.runtime.models.loading import is_compiled
 from kilnc.runtime.models.model import Feeds
 
@@ -115,8 +116,9 @@ class InferenceSession:
         out: Feeds | None = None,
     ) -> list[Array]:
         """`out` maps output names to preallocated buffers."""
-        if run_options is not None and run_options.terminate:
-            raise KilnError("The call was not run, because RunOptions.terminate is set.")
+        if run_options is not None:
+            with watching(run_options):
+                return InferenceSession.run(self, output_names, input_feed, out=out)
         for name in (output_names := listed_names(output_names)):
             if name not in self._output_names:
                 raise InputError(unknown("output", name, self._output_names))

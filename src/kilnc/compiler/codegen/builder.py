@@ -341,8 +341,10 @@ class Builder:
     def _aligned(self, pointer: Value, element: str) -> int:
         return self.alignments.get(pointer.name) or alignment(element)
 
-    def atomic_add(self, pointer: Value, value: Value) -> Value:
-        return self.value(value.element, 1, f"atomicrmw add {pointer}, {value} seq_cst")
+    def atomic(self, operation: str, pointer: Value, operand: Operand) -> Value:
+        """Updates a word in memory, and returns what it held."""
+        (value,) = self.coerce(operand)
+        return self.value(value.element, 1, f"atomicrmw {operation} {pointer}, {value} seq_cst")
 
     def compare_and_swap(self, pointer: Value, expected: Operand, desired: Operand) -> Value:
         """Whether the word held `expected`, and so was replaced."""

@@ -21,19 +21,35 @@ _Steps = Sequence[program.Instruction]
 def emit_driver(steps: _Steps, sizes: Sequence[Symbol], target: Target) -> Module:
     """`sizes` lists the dynamic dimensions in the order of `abi.Call.SIZES`."""
     module = new_module(target)
-    with module.function(abi.ENTRY_SYMBOL, "i32", ["ptr"], linkage="") as builder:
+    with module.function("run_steps", "i32", ["ptr"]) as builder:
         _DriverEmitter(builder, steps, sizes).run()
+    with module.function(abi.ENTRY_SYMBOL, "i32", ["ptr"], linkage="") as builder:
+        builder.store(0, builder.parameters[0].word(abi.Call.FAULT))
+        builder.call(_runtime(builder, abi.Runtime.ENTER), "void", builder.parameters)
+        status = builder.call("@run_steps", "i32", builder.parameters)
+        builder.call(_runtime(builder, abi.Runtime.LEAVE), "void", builder.parameters)
+        builder.ret(status)
     with module.function("record_time", "void", ["ptr", "ptr", "i64"]) as builder:
         _record_time(builder)
+    with module.function("is_cancelled", "i1", ["ptr"]) as builder:
+        polls = ~builder.load(builder.parameters[0].word(abi.Call.POLL)).equals(0)
+        builder.return_if(~polls, polls)
+        ask = _runtime(builder, abi.Runtime.IS_CANCELLED)
+        builder.ret(builder.call(ask, "i64", builder.parameters) > 0)
     return module
+
+
+def _runtime(builder: Builder, function: abi.Runtime) -> Value:
+    """In a function whose first parameter is the call."""
+    table = builder.load(builder.parameters[0].word(abi.Call.RUNTIME), "ptr")
+    return builder.load(table.word(function), "ptr")
 
 
 def _record_time(builder: Builder) -> None:
     """When profiling, add to a step's duration. `run` turns the durations into end times."""
     call, last_time, step = builder.parameters
     with builder.when(~(clocks := builder.load(call.word(abi.Call.CLOCKS), "ptr")).equals(0)):
-        runtime = builder.load(call.word(abi.Call.RUNTIME), "ptr")
-        now = builder.call(builder.load(runtime.word(abi.Runtime.NOW), "ptr"), "i64", [])
+        now = builder.call(_runtime(builder, abi.Runtime.NOW), "i64", [])
         spent = builder.load(clocks.word(step)) + now - builder.load(last_time)
         builder.store(spent, clocks.word(step))
         builder.store(now, last_time)
@@ -72,8 +88,9 @@ class _DriverEmitter:
     def field(self, word: abi.Call) -> Value:
         return self.builder.load(self.call.word(word), "ptr")
 
-    def runtime(self, function: abi.Runtime) -> Value:
-        return self.builder.load(self.field(abi.Call.RUNTIME).word(function), "ptr")
+    def stop_if_cancelled(self) -> None:
+        cancelled = self.builder.call("@is_cancelled", "i1", [self.call])
+        self.builder.return_if(cancelled, self.builder.i32(abi.CANCELLED))
 
     def run(self) -> None:
         builder = self.builder
@@ -116,7 +133,12 @@ class _DriverEmitter:
         return self.blocks.word(2 * number)
 
     def reserve(self, block: Value, size: Value) -> Value:
-        return self.builder.call(self.runtime(abi.Runtime.RESERVE), "ptr", [block, size])
+        return self.builder.call(_runtime(self.builder, abi.Runtime.RESERVE), "ptr", [block, size])
+
+    def demand(self, size: Value) -> Value:
+        word = self.call.word(abi.Call.DEMAND)
+        self.builder.store(self.builder.load(word).intrinsic("smax", size), word)
+        return size
 
     def swap(self, first: int, second: int) -> None:
         for word in range(2):
@@ -128,7 +150,7 @@ class _DriverEmitter:
     def grow(self, growth: program.Reserve, step: int) -> None:
         """The capacity doubles, so that appending in a loop takes linear time."""
         builder, block = self.builder, self.block(growth.block)
-        size, kept = self.size(growth.bytes), self.size(growth.kept)
+        size, kept = self.demand(self.size(growth.bytes)), self.size(growth.kept)
         with builder.when(size >= builder.load(block.word(1))):
             larger = self.reserve(self.block(growth.spare), size.intrinsic("sadd.sat", size))
             builder.return_if(larger.equals(0), builder.i32(step))
@@ -151,8 +173,7 @@ class _DriverEmitter:
             case program.Check(condition):
                 return ~self.holds(condition)
             case program.Reserve(number, size, 0):
-                block, reserve = self.block(number), self.runtime(abi.Runtime.RESERVE)
-                return builder.call(reserve, "ptr", [block, self.size(size)]).equals(0)
+                return self.reserve(self.block(number), self.demand(self.size(size))).equals(0)
             case program.Reserve():
                 self.grow(instruction, step)
             case program.ReadSize(size, source):
@@ -173,10 +194,12 @@ class _DriverEmitter:
                 self.constructs.append(loop := ExitStack())
                 self.indices.evaluated.clear()
                 loop.enter_context(builder.forever())(~self.holds(condition))
+                self.stop_if_cancelled()
             case program.End():
                 self.constructs.pop().close()
                 self.indices.evaluated.clear()  # The code that computed these may not have run.
             case program.Launch(symbol, buffers, sizes, scratch, can_fault):
+                self.stop_if_cancelled()
                 words = [*map(self.address, buffers), *map(self.size, sizes)]
                 for word, slot in zip(words, self.argument_words, strict=False):
                     builder.store(word, slot)

@@ -10,8 +10,9 @@ from kilnc import te
 from kilnc.base import dims
 from kilnc.base.dims import Dim
 from kilnc.base.target import Target
+from kilnc.compiler import costs
 from kilnc.compiler.codegen.amx import AmxEmitter
-from kilnc.compiler.codegen.builder import Builder, Module
+from kilnc.compiler.codegen.builder import Builder, Module, Value
 from kilnc.compiler.codegen.conversions import register_type
 from kilnc.compiler.codegen.machine import new_module
 from kilnc.compiler.codegen.platforms import floating_point_mode
@@ -159,25 +160,32 @@ class _CpuEmitter(StatementEmitter):
                 emitter.tasks(statement)
             emitter.finish()
         count = self.indices(dims.product(variable.extent for variable in statement.variables))
+        most = dims.maximum(statement.divisible.extent, 1) if statement.divisible else 1
+        launch = [builder.symbol(name), self.arguments, count, self.useful_threads(statement)]
         runtime = builder.load(self.call.word(abi.Call.RUNTIME), "ptr")
-        parallel_for = builder.load(runtime.word(abi.Runtime.PARALLEL_FOR), "ptr")
-        job = [self.call, builder.symbol(name), self.arguments, count]
-        builder.branch(
-            self.indices.condition(statement.is_worthwhile),
-            lambda: builder.call(parallel_for, "void", job),
-            lambda: builder.call(f"@{name}", "void", [self.call, self.arguments, 0, count, 0]),
-        )
+        function = builder.load(runtime.word(abi.Runtime.LAUNCH), "ptr")
+        builder.call(function, "void", [self.call, *launch, self.indices(most)])
+
+    def useful_threads(self, statement: ir.Parallel) -> Value:
+        """With static sizes, a schedule has a parallel loop only where two threads pay."""
+        if statement.work is None:
+            return self.builder.constant(abi.MAX_THREADS)
+        least = 2 * costs.THREAD_WORK * isinstance(statement.work, int)
+        return self.indices(dims.maximum(statement.work, least) // costs.THREAD_WORK)
 
     def tasks(self, statement: ir.Parallel) -> None:
         """The variables count like an odometer, so that only the first task needs divisions."""
         builder, (first, end, _) = self.builder, self.task_parameters
+        if statement.parts:  # Then those two count parts.
+            total = builder.load(self.call.word(abi.Call.PARTS))
+            first, end = first // total, (end + total - 1) // total
         outermost, *inner = statement.variables
         number, slots = first, {}
         for variable in reversed(inner):
             quotient = number // (extent := self.indices(dims.maximum(variable.extent, 1)))
             slots[variable], number = builder.local(number - quotient * extent), quotient
         slots[outermost] = builder.local(number)
-        with self.indices.scope(), builder.loop(first, end):
+        with self.indices.scope(), builder.loop(first, end) as task:
             values = {variable: builder.load(slot) for variable, slot in slots.items()}
             carry = builder.constant(1)
             for variable, value in values.items():
@@ -185,4 +193,9 @@ class _CpuEmitter(StatementEmitter):
                 wraps = (following := value + carry).equals(self.indices(variable.extent))
                 builder.store(builder.select(wraps, 0, following), slots[variable])
                 carry = wraps.to("zext", "i64")
+            if statement.parts:
+                low, high = (bound - task * total for bound in self.task_parameters[:2])
+                own = low.intrinsic("smax", 0), high.intrinsic("smin", total), total
+                for variable, value in zip(statement.parts, own, strict=True):
+                    self.indices.bind(variable, value)
             self.block(statement.body)

@@ -27,6 +27,20 @@ def parallel_loops(stage: Stage) -> list[Loop]:
     return list(takewhile(lambda loop: loop.kind is Kind.PARALLEL, stage.loops))
 
 
+def divisible_loops(nest: Nest, root: Stage) -> list[Loop]:
+    """The serial loops of a task that could be parallel too, and that hold all its reductions.
+
+    What is computed outside such a loop, as a packed panel is, would be repeated by each thread.
+    """
+    sums = [x for x in nest.stages if x.reduction and root.loops[0] in nest.enclosing(x.site)]
+    inner = root.loops[len(parallel_loops(root)) :] if sums else []
+    free = takewhile(
+        lambda x: x.kind is Kind.SERIAL and not root.reduces(x) and not x.window, inner
+    )
+    homes = [nest.enclosing(nest.home(stage)) for stage in sums]
+    return [loop for loop in free if all(loop in around for around in homes)]
+
+
 def _check_loops(stage: Stage) -> None:
     tasks = parallel_loops(stage)
     outside = list(dropwhile(lambda x: stage.reduces(x) or x.kind.is_static, stage.loops[:0:-1]))

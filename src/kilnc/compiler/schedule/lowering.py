@@ -19,7 +19,6 @@ from kilnc.base import dims
 from kilnc.base.dims import Atom, Dim, Shape, Variable
 from kilnc.base.errors import ScheduleError
 from kilnc.base.target import CACHE_LINE, WARP, WORD
-from kilnc.compiler import costs
 from kilnc.compiler.schedule.bounds_inference import (
     Region,
     Span,
@@ -30,7 +29,7 @@ from kilnc.compiler.schedule.bounds_inference import (
     summed_spans,
     whole,
 )
-from kilnc.compiler.schedule.legality import check_nest, parallel_loops
+from kilnc.compiler.schedule.legality import check_nest, divisible_loops, parallel_loops
 from kilnc.compiler.schedule.nest import Loop, Nest, Stage
 from kilnc.ir.layout import Layout
 from kilnc.ir.loops import ir
@@ -273,20 +272,25 @@ class _Lowering:
             return body
         counters = self.enter_all(stage, parallel_loops(stage), position).counters.values()
         variables = tuple(counter.variable for counter in counters if counter.count != 1)
-        return (ir.Parallel(variables, body, self.is_worth_sharing(stage)),) if variables else body
+        divisible = self.divisible(stage)
+        if divisible and not variables:
+            variables = (next(iter(counters)).variable,)
+        return (ir.Parallel(variables, body, self.work(stage), divisible),) if variables else body
 
-    def is_worth_sharing(self, root: Stage) -> dims.Condition:
-        """Where sizes are dynamic, whether there is enough work to wake other threads for."""
+    def work(self, root: Stage) -> Dim:
         stages = (
             x for x in self.nest.stages if x is root or root.loops[0] in self.nest.enclosing(x.site)
         )
-        work = dims.total(
+        return dims.total(
             (1 + te.cost(x.value)) * dims.product(axis.extent for axis in x.axes + x.reduce_axes)
             for x in stages
         )
-        return (
-            dims.ALWAYS if isinstance(work, int) else dims.at_least(work, costs.MIN_PARALLEL_WORK)
-        )
+
+    def divisible(self, root: Stage) -> Variable | None:
+        """The longest loop by which a task could be shared among threads."""
+        variables = (self.variables[x] for x in divisible_loops(self.nest, root))
+        longest = max(variables, key=lambda x: dims.typical(x.extent), default=None)
+        return longest if longest and longest.extent != 1 else None
 
     def enter(self, stage: Stage, loop: Loop, position: _Position) -> _Position:
         """The position inside `loop`."""

@@ -23,6 +23,7 @@ from kilnc.ir.loops.ir import Block, Function
 from kilnc.ir.loops.narrow_sums import narrow_sums
 from kilnc.ir.loops.peeling import peel_remainders
 from kilnc.ir.loops.printer import format_function
+from kilnc.ir.loops.task_division import divide_tasks
 from kilnc.ir.loops.transposes import shuffle_transposes
 from kilnc.ir.loops.unrolling import unroll
 from kilnc.ir.loops.verifier import VerificationError, verify
@@ -43,6 +44,7 @@ def _cpu_passes(target: Target) -> dict[str, Callable[[Block], Block]]:
     return {
         # Before peeling: an AMX tile takes its shape at run time, so it needs no remainders.
         "use_amx_tiles": lambda body: use_amx_tiles(body, target),
+        "divide_tasks": divide_tasks,
         # Before the rest, which act on loops of constant extent.
         "peel_remainders": lambda body: peel_remainders(body, target.lanes),
         "use_dot_products": lambda body: use_dot_products(body, target),

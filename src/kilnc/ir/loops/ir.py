@@ -71,13 +71,23 @@ class For:
     body: Block
 
 
+class Parts(NamedTuple):
+    """At run time a task may be cut into `total` parts, of which a thread runs `first` to `end`."""
+
+    first: Variable
+    end: Variable
+    total: Variable
+
+
 @dataclass(frozen=True)
 class Parallel:
     """One task for each combination of the variables, the last of them varying fastest."""
 
     variables: tuple[Variable, ...]
     body: Block
-    is_worthwhile: Condition = dims.ALWAYS  # Otherwise the calling thread runs them all.
+    work: Dim | None = None  # The operations of all tasks, which bound the threads worth waking.
+    divisible: Variable | None = None  # A serial loop in the body whose iterations are independent.
+    parts: Parts | None = None  # Once `divide_tasks` has made that loop keep to them.
 
 
 @dataclass(frozen=True)

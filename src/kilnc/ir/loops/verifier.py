@@ -45,8 +45,10 @@ def _inside(statement: Statement, context: _Context) -> _Context:
             inner = replace(context, bound=context.bound | {variable}, in_loop=True)
             in_thread = context.in_thread or kind is Kind.THREAD
             return replace(inner, in_vector=kind is Kind.VECTOR, in_thread=in_thread)
-        case ir.Parallel(variables):
-            return replace(context, bound=context.bound | {*variables}, in_loop=True)
+        case ir.Parallel(variables, parts=parts):
+            return replace(
+                context, bound=context.bound | {*variables, *(parts or ())}, in_loop=True
+            )
         case ir.Allocate(buffer):
             return replace(context, buffers=context.buffers | {buffer})
     return context

@@ -39,7 +39,7 @@ def choose_variant(variants: Sequence[Variant]) -> tuple[Variant, str | None]:
 def _obstacle(code: PlatformEntry) -> str | None:
     """The rest of a sentence whose subject is the file or the model."""
     built, here = (code["architecture"], code["system"]), (target.host_architecture(), sys.platform)
-    if code["abi"] != abi.VERSION:
+    if code["abi"] not in range(1, abi.VERSION + 1):
         return f"needs runtime ABI {code['abi']}, but this kilnc has {abi.VERSION}. Upgrade kilnc."
     if code["architecture"] == target.NVPTX:  # `find_device` checks the GPU later.
         return None

@@ -50,6 +50,7 @@ class Settings:
     precision: str = "f32"
     target: str = "host"
     winners: Mapping[str, str] = field(default_factory=dict, repr=False)  # From tuning.
+    planned_threads: int = field(default=0, repr=False)  # If schedules are for more than `threads`.
 
     @property
     def wants_gpu(self) -> bool:

@@ -9,17 +9,26 @@ from kilnc.runtime import abi
 from kilnc.runtime.arena import Workspace
 from kilnc.runtime.arguments.inputs import out_of_range
 from kilnc.runtime.system.loader import Library
-from kilnc.runtime.system.thread_pool import start_pool
+from kilnc.runtime.system.thread_pool import ThreadPool, start_pool
 
 _MAX_KEPT_BYTES = 1 << 28  # Larger scratch memory is freed after the call.
 _THREADS, _FAULT = int(abi.Call.THREADS), int(abi.Call.FAULT)  # Enum lookups are slow.
 
-_idle: list[Workspace] = []  # Shared by all kernels, so a library keeps only one scratch block.
+# By pool, and shared by all its kernels, so that a library keeps only one scratch block.
+_idle: dict[ThreadPool, list[Workspace]] = {}
 
 
 class Launcher:
-    def __init__(self, code: bytes, symbol: str, runtime_code: bytes, threads: int) -> None:
-        self._pool, self._threads = start_pool(runtime_code), threads
+    def __init__(
+        self,
+        code: bytes,
+        symbol: str,
+        runtime_code: bytes,
+        threads: int,
+        version: int = abi.VERSION,
+    ) -> None:
+        self._pool, self._threads = start_pool(runtime_code, version), threads
+        self._idle = _idle.setdefault(self._pool, [])
         self._library = Library([code], symbol)
         prototype = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_char_p)
         self._function = prototype(self._library.address)
@@ -27,7 +36,7 @@ class Launcher:
     def launch(self, arguments: bytes, scratch_bytes: int, threads: int = 0) -> None:
         """`arguments` are the words that `abi` describes. `threads` overrides the default."""
         try:
-            workspace = _idle.pop()
+            workspace = self._idle.pop()
         except IndexError:
             workspace = Workspace(self._pool, self._threads, tensors=0, sizes=0, blocks=1)
         call = workspace.call
@@ -40,6 +49,6 @@ class Launcher:
         self._function(workspace.address, arguments)
         fault = call[_FAULT] and workspace.take_fault()
         if scratch_bytes <= _MAX_KEPT_BYTES:
-            _idle.append(workspace)
+            self._idle.append(workspace)
         if fault:
             raise out_of_range(*fault)

@@ -155,7 +155,14 @@ class OperatorLibrary:
     def _kernel(self, variant: OperatorVariantEntry) -> NativeKernel:
         entry = variant["kernel"]
         code, runtime = self._sections[variant["code"]], self._sections[self._level["runtime"]]
-        link = partial(Launcher, bytes(code), entry["symbol"], bytes(runtime), self._threads)
+        link = partial(
+            Launcher,
+            bytes(code),
+            entry["symbol"],
+            bytes(runtime),
+            self._threads,
+            self._level["abi"],
+        )
         return NativeKernel(entry, link, self._threads)
 
     def __getitem__(self, name: str) -> Operator:

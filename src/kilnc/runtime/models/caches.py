@@ -12,7 +12,6 @@ from kilnc.base import dims, dtypes
 from kilnc.base.dtypes import Array
 from kilnc.base.errors import InputError
 from kilnc.runtime.abi import address_of
-from kilnc.runtime.arena import Workspace
 from kilnc.runtime.arguments.dimensions import Shape, bind_dimensions
 from kilnc.runtime.arguments.inputs import TensorSpec, as_array, check_feeds, no_memory
 from kilnc.runtime.arguments.outputs import OutputBuffers
@@ -140,7 +139,7 @@ class CachingModel(NativeModel):
         is_empty = not buffers.arrays
         buffers.reserve(grown, max(grown[x.kind][x.axis] for x in self._kinds))
         signature = self._signature_of(sizes | {CAPACITY: buffers.panels})
-        workspace: Workspace = self._workspace()
+        workspace = self._workspaces.take(self._new_workspace)
         workspace.tensors[len(self._fed) + len(self._returned) :] = buffers.addresses
         try:
             result = call(arrays, workspace, signature=signature)
@@ -150,7 +149,7 @@ class CachingModel(NativeModel):
                 buffers.panels, buffers.arrays = 0, []
             raise
         finally:
-            self._idle.append(workspace)
+            self._workspaces.give_back(workspace)
         buffers.shapes = grown
         return result
 

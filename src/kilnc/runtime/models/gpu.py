@@ -35,6 +35,10 @@ class GpuModel(NativeModel):
     def rest(self) -> None:
         pass
 
+    def _drop_idle_memory(self) -> None:
+        self._arenas.clear()
+        super()._drop_idle_memory()
+
     def start(self) -> None:
         self._started()
 

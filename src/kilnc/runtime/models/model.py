@@ -8,7 +8,7 @@ import math
 import os
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -42,13 +42,17 @@ from kilnc.runtime.arguments.pinned import Pinned, read_pinned
 from kilnc.runtime.artifacts.container import MODEL, Artifact, as_path, write_artifact
 from kilnc.runtime.artifacts.manifest import CALL_NUMBER, ENTROPY, Manifest, Metadata, RegionEntry
 from kilnc.runtime.artifacts.variants import choose_variant
+from kilnc.runtime.cancellation import may_be_cancelled
 from kilnc.runtime.models.streams import Feeds as Feeds
 from kilnc.runtime.models.streams import Stream
 from kilnc.runtime.system.loader import Library
-from kilnc.runtime.system.thread_pool import start_pool, thread_count
+from kilnc.runtime.system.memory import release_free_memory
+from kilnc.runtime.system.thread_pool import available_processors, start_pool, thread_count
+from kilnc.runtime.workspaces import Workspaces
 
 # What input shapes determine: dynamic dimensions, and output shapes that do not depend on data.
 _Signature = tuple[list[Any], list[Shape | None], bool]  # And whether the outputs are large.
+_POLL = int(abi.Call.POLL)  # Enum lookups are slow.
 _MAX_SIGNATURES = 1024
 _MAX_LISTED_NODES = 8
 _random_bits = partial(secrets.randbits, 56)
@@ -79,6 +83,8 @@ class Recompiler(Protocol):
 
     def run(self, feeds: Feeds, out: Feeds | None = None) -> dict[str, Array]: ...
 
+    def compiled(self) -> Iterable[Model]: ...
+
 
 class Model(ABC):
     """What `kilnc.compile` and `kilnc.load` return. Any number of threads may run it at once."""
@@ -106,6 +112,19 @@ class Model(ABC):
         if not self.state:
             raise InputError('This model has no state. Compile it with state="auto".')
         return Stream(self)
+
+    def trim(self) -> None:
+        """Give idle working memory back to the system. Calls in progress keep theirs."""
+        self._drop_idle_memory()
+        release_free_memory()
+
+    def _drop_idle_memory(self) -> None:
+        for part in *self._parts(), *(self._recompiler.compiled() if self._recompiler else ()):
+            part._drop_idle_memory()
+
+    def _parts(self) -> Iterable[Model]:
+        """The other models that serve its calls."""
+        return (native for native in self.natives if native is not self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.kiln` file. On failure, an existing file at `path` is left untouched."""
@@ -165,7 +184,7 @@ class NativeModel(Model):
         self._ranks = {out["name"]: out["rank"] for out in manifest["outputs"] if "rank" in out}
         self._signatures: dict[tuple[Shape, ...], _Signature] = {}
         self._no_results: dict[str, Any] = dict.fromkeys(spec.name for spec in self.outputs)
-        self._idle: list[Workspace] = []
+        self._workspaces = Workspaces(available_processors())
         sources: dict[str, Any] = {CALL_NUMBER: itertools.count().__next__, ENTROPY: _random_bits}
         names = enumerate(self.variant["sizes"])
         self._seeds = [(at, sources[name]) for at, name in names if name in sources]
@@ -178,7 +197,7 @@ class NativeModel(Model):
         sections = self.artifact.sections
         if not self.obstacle:
             code = [self.variant["driver"], *(kernel["code"] for kernel in self.variant["kernels"])]
-            self._pool = start_pool(bytes(sections[self.variant["runtime"]]))
+            self._pool = start_pool(bytes(sections[self.variant["runtime"]]), self.variant["abi"])
             self._library = Library((bytes(sections[at]) for at in code), abi.ENTRY_SYMBOL)
             self._entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)(self._library.address)
 
@@ -189,6 +208,10 @@ class NativeModel(Model):
     def rest(self) -> None:
         self._pool.rest()
 
+    def _drop_idle_memory(self) -> None:
+        self._workspaces.drop_idle()
+        super()._drop_idle_memory()
+
     def _write(self, path: Path, durable: bool = True) -> None:
         write_artifact(self.artifact, path, MODEL, durable)
 
@@ -198,21 +221,24 @@ class NativeModel(Model):
         except Misdeclared as error:
             return self._run_misdeclared(error, feeds, out)
         buffers = None if out is None else OutputBuffers(out, self.outputs)
-        workspace = self._workspace()
+        workspace = self._workspaces.take(self._new_workspace)
         try:
             results = self._call(arrays, workspace, buffers)
         except Misdeclared as error:
-            self._idle.append(workspace)
-            return self._run_misdeclared(error, feeds, out)
-        self._idle.append(workspace)
-        return buffers.deliver(results) if buffers else results
+            misdeclared = error
+        else:
+            return buffers.deliver(results) if buffers else results
+        finally:
+            self._workspaces.give_back(workspace)
+        return self._run_misdeclared(misdeclared, feeds, out)
 
     def time_steps(self, feeds: Feeds) -> tuple[list[float], dict[str, int]]:
         """Run once, and return each driver step's seconds and each dynamic dimension's value."""
-        arrays, workspace = self._arrays(feeds), self._workspace()
-        times = self._timed_call(arrays, workspace)
-        self._idle.append(workspace)
-        return times
+        arrays, workspace = self._arrays(feeds), self._workspaces.take(self._new_workspace)
+        try:
+            return self._timed_call(arrays, workspace)
+        finally:
+            self._workspaces.give_back(workspace)
 
     def _timed_call(
         self, arrays: list[Array], workspace: Workspace, signature: _Signature | None = None
@@ -240,12 +266,9 @@ class NativeModel(Model):
     def _check_names(self, feeds: Feeds) -> None:
         check_feeds(feeds, self._fed, self.artifact.manifest["folded_inputs"], self.pinned)
 
-    def _workspace(self) -> Workspace:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            if self.obstacle:
-                raise ArtifactError(f"The model {self.obstacle}") from None
+    def _new_workspace(self) -> Workspace:
+        if self.obstacle:
+            raise ArtifactError(f"The model {self.obstacle}") from None
         variant = self.variant
         tensors = len(self.inputs) + len(self._returned)
         counts = tensors, len(variant["sizes"]), variant["blocks"]
@@ -302,7 +325,10 @@ class NativeModel(Model):
                     raise no_memory(f"output {spec.name!r}", shape) from None
                 tensors[number] = address_of(result)
             number += 1
+        workspace.call[_POLL] = workspace.poll.address if may_be_cancelled() else 0
         if failed := self._entry(workspace.address):
+            if failed == abi.CANCELLED:
+                raise workspace.take_cancellation()
             raise self._failure(failed - 1, self._sizes(workspace), workspace.take_fault(), shapes)
         if None in output_shapes:
             self._take_from_arena(results, workspace)

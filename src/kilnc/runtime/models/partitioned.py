@@ -19,6 +19,7 @@ from kilnc.runtime.arguments.pinned import read_pinned
 from kilnc.runtime.artifacts.container import MODEL, Artifact, write_artifact
 from kilnc.runtime.artifacts.manifest import Manifest, RegionEntry, TensorEntry
 from kilnc.runtime.backends import Runner, Settings, find_backend
+from kilnc.runtime.cancellation import check_terminate
 from kilnc.runtime.models.model import Feeds, Model, NativeModel, Region
 
 
@@ -129,6 +130,7 @@ class PartitionedModel(Model):
             inputs = {x["name"]: values[x["name"]] for x in region.entry["inputs"]}
             if region.native and native_feeds is not None:
                 native_feeds.append(inputs)
+            check_terminate()
             values |= region.run(inputs)
             if following.entry["backend"] != region.entry["backend"]:
                 region.rest()

@@ -23,6 +23,12 @@ def fits_in_memory(size: int) -> bool:
     return size <= _MAX_UNCHECKED_BYTES or size <= available_bytes()
 
 
+def release_free_memory() -> None:
+    """glibc keeps freed blocks of up to 32 MB for the next allocation, unless it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
 def aligned_bytes(size: int) -> Array:
     if not fits_in_memory(size):
         raise MemoryError

@@ -10,6 +10,8 @@ from typing import Any
 
 from kilnc.tools.launcher import launch
 
+_INTERRUPTED = 130  # As a shell reports SIGINT, and as Typer exits once a command has begun.
+
 
 def main(arguments: list[str] | None = None) -> None:
     # Importing the commands would delay every program that `kilnc exec` starts.
@@ -18,9 +20,12 @@ def main(arguments: list[str] | None = None) -> None:
             launch([first, *rest], background=True)
         case ["exec", first, *rest] if not first.startswith("--"):
             launch([first, *rest], background=False)
-    from kilnc.tools.cli.application import run_command
+    try:
+        from kilnc.tools.cli.application import run_command
 
-    run_command(arguments)
+        run_command(arguments)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
 
 
 def __getattr__(name: str) -> Any:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from kilnc.compiler.onnx import SourceModel
     from kilnc.compression.data.signature import Signature
 
-_SAMPLES = 16  # The first is timed. All of them are for errors.
+_SAMPLES = 16  # The first is timed, or under load all. All of them are for errors.
 
 
 def signature_of(model: Model | SourceModel, pinned: Collection[str]) -> Signature:

@@ -1,13 +1,16 @@
 """Buffer liveness and memory planning: which buffers share which part of the arena.
 
-Sizes may be dynamic, so buffers are not packed by offset. Those whose live ranges do not overlap
-share a *slot*, as large as the largest of them, and the driver adds up the slots on each call.
+Buffers whose sizes are multiples of one unit, as all static ones are, are packed by offset: the
+largest first, each at the lowest place that is free throughout its live range. Other dynamic sizes
+cannot be compared, so such buffers share *slots*, each as large as its largest buffer.
 """
 
 from __future__ import annotations
 
+import math
+from collections import Counter, defaultdict
 from collections.abc import Container, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
 
@@ -27,6 +30,10 @@ class LiveRange:
     first: int
     last: int
 
+    @property
+    def calls(self) -> range:
+        return range(self.first, self.last + 1)
+
 
 def live_ranges(procedure: Procedure, placed: Container[Hashable] = ()) -> list[LiveRange]:
     """The live range of each buffer but the `placed` ones, in the order of first use."""
@@ -38,35 +45,66 @@ def live_ranges(procedure: Procedure, placed: Container[Hashable] = ()) -> list[
     return [LiveRange(x, layouts.layout(x).bytes(x.dtype), *span) for x, span in spans.items()]
 
 
-@dataclass
-class _Slot:
-    buffers: list[LiveRange] = field(default_factory=list)
-    typical_bytes: int = 0
-
-    @property
-    def bytes(self) -> Dim:
-        sizes = dict.fromkeys(live.bytes for live in self.buffers)
-        return dims.round_up(reduce(dims.maximum, sizes), abi.ALIGNMENT)
+Plan = tuple[dict[Hashable, Dim], Dim]  # The offset of each buffer, and the bytes of all.
 
 
-def plan_block(ranges: Sequence[LiveRange]) -> tuple[dict[Hashable, Dim], Dim]:
-    """The offset of each buffer, and the bytes that they need in all."""
-    slots: list[_Slot] = []
-    for live in sorted(ranges, key=lambda live: live.first):
-        needed = dims.typical(live.bytes)
-        free = [slot for slot in slots if slot.buffers[-1].last < live.first]
-        # Of the slots that are large enough, the most recently used: it is still in cache.
-        slot = max(
-            free, key=lambda s: (min(s.typical_bytes, needed), s.buffers[-1].last), default=None
+def plan_block(ranges: Sequence[LiveRange]) -> Plan:
+    """Whichever plan is smaller at typical sizes."""
+    ranges = sorted(ranges, key=lambda live: (-dims.typical(live.bytes), live.first))
+    return min(_by_offset(ranges), _in_slots(ranges), key=lambda plan: dims.typical(plan[1]))
+
+
+def least_bytes(ranges: Sequence[LiveRange]) -> int:
+    """The lower bound for any plan, at typical sizes: the most that is live at once."""
+    changes = Counter[int]()
+    for live in ranges:
+        changes[live.first] += (size := dims.typical(live.bytes))
+        changes[live.last + 1] -= size
+    return max(accumulate(changes[call] for call in sorted(changes)), default=0)
+
+
+def _by_offset(ranges: Sequence[LiveRange]) -> Plan:
+    """Each unit's buffers get a part of the block to themselves."""
+    factors: dict[Dim, dict[LiveRange, int]] = defaultdict(dict)
+    for live in ranges:
+        size = (
+            dims.round_up(live.bytes, abi.ALIGNMENT) if isinstance(live.bytes, int) else live.bytes
         )
-        if slot is None:
-            slots.append(slot := _Slot())
-        slot.buffers.append(live)
-        slot.typical_bytes = max(slot.typical_bytes, needed)
-    starts: list[Dim] = list(accumulate((slot.bytes for slot in slots), initial=0))
-    offsets = {
-        live.buffer: start
-        for slot, start in zip(slots, starts, strict=False)
-        for live in slot.buffers
-    }
-    return offsets, starts[-1]
+        factor = math.gcd(*dims.terms(size).values()) or 1
+        factors[size // factor][live] = factor
+    offsets: dict[Hashable, Dim] = {}
+    total: Dim = 0
+    for unit, own in factors.items():
+        common = math.gcd(*own.values())
+        step = dims.round_up(unit * common, abi.ALIGNMENT)
+        starts, end = _first_fit({live: factor // common for live, factor in own.items()})
+        offsets |= {buffer: total + step * start for buffer, start in starts.items()}
+        total += step * end
+    return offsets, total
+
+
+def _first_fit(lengths: dict[LiveRange, int]) -> tuple[dict[Hashable, int], int]:
+    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)  # By call.
+    starts, top = dict[Hashable, int](), 0
+    for live, length in lengths.items():
+        start = 0
+        for low, high in sorted({span for call in live.calls for span in taken[call]}):
+            if low >= start + length:
+                break
+            start = max(start, high)
+        for call in live.calls:
+            taken[call].append((start, start + length))
+        starts[live.buffer], top = start, max(top, start + length)
+    return starts, top
+
+
+def _in_slots(ranges: Sequence[LiveRange]) -> Plan:
+    slots, _ = _first_fit(dict.fromkeys(ranges, 1))
+    sizes: dict[int, dict[Dim, None]] = defaultdict(dict)
+    for live in ranges:
+        sizes[slots[live.buffer]][live.bytes] = None
+    largest = (reduce(dims.maximum, sizes[slot]) for slot in sorted(sizes))
+    starts: list[Dim] = list(
+        accumulate((dims.round_up(x, abi.ALIGNMENT) for x in largest), initial=0)
+    )
+    return {buffer: starts[slot] for buffer, slot in slots.items()}, starts[-1]

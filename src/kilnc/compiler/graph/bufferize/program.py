@@ -16,7 +16,12 @@ from kilnc.base.dims import Dim, Shape, Symbol
 from kilnc.compiler import ops
 from kilnc.compiler.graph.bufferize.calls import Procedure, RegionCall
 from kilnc.compiler.graph.bufferize.listing import format_program
-from kilnc.compiler.graph.bufferize.memory_plan import LiveRange, live_ranges, plan_block
+from kilnc.compiler.graph.bufferize.memory_plan import (
+    LiveRange,
+    least_bytes,
+    live_ranges,
+    plan_block,
+)
 from kilnc.compiler.graph.fusion.outlining import KernelCall
 from kilnc.compiler.graph.nodes import Graph, Node, Operation
 from kilnc.compiler.graph.regions import Branch, Control, Loop
@@ -58,6 +63,10 @@ class Program:
     sizes: list[Symbol] = field(default_factory=list)
     counters: list[Symbol] = field(default_factory=list)  # Those of `sizes` that count iterations.
     blocks: int = 0
+    planned_bytes: int = (
+        0  # Of the intermediates and scratch memory, at typical sizes on one thread.
+    )
+    least_bytes: int = 0  # Their lower bound.
     output_blocks: list[int | None] = field(default_factory=list)
     labels: dict[Node, str | int] = field(default_factory=dict)  # Of buffers, for reports.
 
@@ -136,6 +145,7 @@ class _ProcedureBuilder:
         # These have blocks to themselves, which are reserved as soon as their shapes are known.
         self.unreserved = [x for x in graph.outputs.values() if self.addresses[x].space == "block"]
         self.results: dict[Node, list[Address]] = {}
+        self.planned: list[LiveRange] = []
         for node in graph.nodes:
             if isinstance(node, Control):
                 self.place_results(node)
@@ -169,6 +179,7 @@ class _ProcedureBuilder:
                 self.launch(call)
                 if call.result in defines:
                     self.read_size(defines[call.result], call.result)
+        self.program.least_bytes += least_bytes(self.planned)
 
     def is_known(self, sizes: Shape) -> bool:
         return self.known.issuperset(dims.symbols(sizes))
@@ -202,6 +213,8 @@ class _ProcedureBuilder:
             ranges = [*ranges, LiveRange(_SCRATCH, scratch, start, end)]
         if ranges:
             offsets, size = plan_block(ranges)
+            self.planned += ranges
+            self.program.planned_bytes += dims.typical(size)
             self.program.reserve(block := self.program.new_block(), size)
             self.addresses |= {key: replace(block, offset=at) for key, at in offsets.items()}
 

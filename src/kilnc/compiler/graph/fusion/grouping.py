@@ -146,7 +146,7 @@ def _follows_softmax(product: Operation) -> bool:
     if not product.is_a(ops.matmul) or product.inputs[1].is_constant:
         return False
     node = product.inputs[0]
-    for _ in range(costs.MAX_FUSED_NODES):
+    for _ in range(costs.MAX_FUSED_STAGES):
         if not isinstance(node, Operation) or node.kind not in _LIGHT:
             break
         node = next((source for source in node.inputs if source.shape == node.shape), node)
@@ -162,7 +162,8 @@ def _start_group(node: Operation, use: _Use, layouts: BufferLayouts) -> None:
 def _try_fusing(node: Operation, use: _Use, layouts: BufferLayouts) -> bool:
     """Whether `node` may join the group. If so, the group notes the form that it then has."""
     group = use.group
-    if use.must_be_stored or len(group.members) >= costs.MAX_FUSED_NODES:
+    stages = sum(len(x.instance.stages) for x in group.members if isinstance(x, Operation))
+    if use.must_be_stored or stages >= costs.MAX_FUSED_STAGES:
         return False
     if group.anchored and node.is_a(ops.quantize, ops.requantize):
         return False  # Its float operand cannot join, and would be larger to store.

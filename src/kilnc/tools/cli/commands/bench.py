@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,13 +14,17 @@ from kilnc.base.errors import KilnError
 from kilnc.base.progress import progress_bar
 from kilnc.measure.accuracy import TOLERANCES, relative_error
 from kilnc.measure.feeds import describe
-from kilnc.measure.peers import Runner, check_peer, is_quantized, precision_of, start_peer
+from kilnc.measure.peers import Feeds, Server, check_peer, is_quantized, precision_of, start_server
+from kilnc.measure.throughput import load_test
 from kilnc.measure.timer import ROUNDS, benchmark, time_once
+from kilnc.runtime.backends import Settings
 from kilnc.tools.cli import options
 from kilnc.tools.cli.inputs import InputFlags
 from kilnc.tools.cli.loader import ModelLoader
 from kilnc.tools.cli.options import split_list
 from kilnc.tools.cli.output import milliseconds, print_json, print_table, print_text
+
+_MAX_CALLERS = 1024
 
 
 def bench(
@@ -40,6 +46,12 @@ def bench(
         Path | None, typer.Option(help="The ONNX source of a .kiln MODEL, for --vs.")
     ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="Interleaved benchmark rounds.")] = ROUNDS,
+    callers: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=_MAX_CALLERS, help="Measure throughput with so many calls at once."
+        ),
+    ] = None,
     tolerance: Annotated[
         float | None,
         typer.Option(help="Max relative error. Default: 1e-4; tf32 0.01; bf16 0.05; int8 0.15."),
@@ -63,51 +75,96 @@ def bench(
     samples, ready = loader.samples, time_once(lambda: loader.model)
     compiled = loader.model if samples else loader.model._storable()  # Made-up feeds need ranks.
     feeds = loader.feeds(compiled)
-    runners: dict[str, Runner] = {"kilnc": lambda: list(compiled.run(feeds).values())}
-    runners["kilnc"]()
+    mixed = samples if samples and callers else [feeds]
+    servers: dict[str, Server] = {"kilnc": lambda one: list(compiled.run(one).values())}
+    servers["kilnc"](mixed[0])
     precision, path = precision_of(compiled), onnx or loader.onnx_path or Path()
     built_for = next((native.variant["target"] for native in compiled.natives), "host")
-    all_feeds = {**feeds, **compiled.pinned}
+    settings = Settings(compiled.threads, precision, built_for)
+    whole = [{**one, **compiled.pinned} for one in mixed]
     for peer in peers:
-        runners[peer] = start_peer(peer, path, all_feeds, compiled.threads, precision, built_for)
+        server = start_server(peer, path, whole, settings, callers or 1)
+        servers[peer] = (
+            partial(_with_pinned, server, compiled.pinned) if compiled.pinned else server
+        )
     if tolerance is None:
         tolerance = TOLERANCES["int8" if is_quantized(compiled) else precision]
 
     reference = "onnxruntime" if "onnxruntime" in peers else next(iter(peers), "kilnc")
-    expected = runners[reference]()
-    errors = {x: relative_error(runners[x](), expected) for x in runners if x != reference}
-    with progress_bar() as progress:
-        result = benchmark(runners, rounds, progress)
+    expected = servers[reference](mixed[0])
+    errors = {x: relative_error(servers[x](mixed[0]), expected) for x in servers if x != reference}
+    figures = (
+        _under_load(servers, mixed, callers, rounds) if callers else _alone(servers, feeds, rounds)
+    )
     rows: list[dict[str, Any]] = [
         {
             "runtime": name,
-            "seconds": result.seconds(name),
             "error": error if math.isfinite(error := errors.get(name, math.inf)) else None,
-            "kilnc_speedup": result.speedup("kilnc", over=name),
         }
-        for name in runners
+        | own
+        for name, own in figures.items()
     ]
     passed = errors.get("kilnc", 0) <= tolerance
     if json:
         facts = {"threads": compiled.threads, "ready_seconds": ready, "reference": reference}
+        facts |= {"callers": callers} if callers else {}
         print_json({**facts, "made_up_inputs": not samples, "passed": passed, "runtimes": rows})
     else:
-        print_text(f"On {given.origin}: {describe(feeds)}")
-        print(f"{compiled.threads} threads; ready in {ready:.1f} s\n")
+        others = f", and {len(mixed) - 1} more" * (len(mixed) > 1)
+        print_text(f"On {given.origin}: {describe(mixed[0])}{others}")
+        load = f", {callers} calls at once" * bool(callers)
+        print(f"{compiled.threads} threads{load}; ready in {ready:.1f} s\n")
         if built_for.startswith("cuda"):
             print(f"kilnc is on {built_for}. Of the peers, only torch uses a GPU.\n")
+        timing = (
+            [">Calls a second", ">Median, ms", ">99th percentile, ms"]
+            if callers
+            else [">Latency, ms"]
+        )
         print_table(
-            ["Runtime", ">Latency, ms", ">Relative error", ">kilnc is"],
+            ["Runtime", *timing, ">Relative error", ">kilnc is"],
             (
                 (
                     name,
-                    milliseconds(result.seconds(name)),
+                    *([f"{own['calls_per_second']:.1f}"] if callers else []),
+                    *(milliseconds(own[key]) for key in ("seconds", "p99_seconds") if key in own),
                     f"{errors[name]:.1e}" if name in errors else "reference" * bool(peers),
-                    f"{result.speedup('kilnc', over=name):.2f}x as fast" * (name != "kilnc"),
+                    f"{own['kilnc_speedup']:.2f}x as fast" * (name != "kilnc"),
                 )
-                for name in runners
+                for name, own in figures.items()
             ),
         )
     if not passed:
         print_text(f"failed: the error against {reference} is above {tolerance:g}.", error=True)
         raise typer.Exit(1)
+
+
+def _with_pinned(server: Server, pinned: Feeds, feeds: Feeds) -> list[Any]:
+    return server({**feeds, **pinned})
+
+
+def _alone(servers: Mapping[str, Server], feeds: Feeds, rounds: int) -> dict[str, dict[str, float]]:
+    with progress_bar() as progress:
+        result = benchmark(
+            {x: partial(serve, feeds) for x, serve in servers.items()}, rounds, progress
+        )
+    return {
+        name: {"seconds": result.seconds(name), "kilnc_speedup": result.speedup("kilnc", over=name)}
+        for name in servers
+    }
+
+
+def _under_load(
+    servers: Mapping[str, Server], samples: Sequence[Feeds], callers: int, rounds: int
+) -> dict[str, dict[str, float]]:
+    with progress_bar() as progress:
+        result = load_test(servers, samples, callers, rounds, progress)
+    return {
+        name: {
+            "calls_per_second": result.calls_per_second(name),
+            "seconds": result.latency(name, 50),
+            "p99_seconds": result.latency(name, 99),
+            "kilnc_speedup": result.timings.speedup("kilnc", over=name),
+        }
+        for name in servers
+    }

@@ -145,7 +145,11 @@ def _print_report(report: dict[str, Any], placement: list[Region], profiled: str
     print_placement(placement)
     if report["target"] is None:
         return
-    print(f"Native code for {report['target']}; {report['weight_bytes'] / 1e6:.1f} MB of weights\n")
+    print(f"Native code for {report['target']}; {report['weight_bytes'] / 1e6:.1f} MB of weights")
+    if arena := report.get("arena"):
+        planned, least = (f"{arena[key] / 1e6:.1f} MB" for key in ("bytes", "lower_bound"))
+        print(f"At typical sizes, the arena has {planned}, and no plan could need under {least}")
+    print()
     kernels = sorted(report["kernels"], key=lambda kernel: -kernel["seconds"])
     timing = [">ms", ">GFLOP/s", ">GB/s", ">Of roofline"] if profiled else []
 
