@@ -10,13 +10,15 @@ import gc
 import json
 import multiprocessing
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -173,6 +175,29 @@ def busy_machine(source: Path, model: kilnc.Model) -> None:
         print(f"Among busy processes, {name} is {statistics.median(own):.2f}x slower")
 
 
+def stopping_and_trimming(model: kilnc.Model) -> None:
+    """A batch that would take about 30 s is stopped after 3 s, in each of the two ways."""
+    steps = model.natives[0].time_steps(MINILM.feeds(8, 512))[0]
+    scale = round(30 / sum(steps))
+    session, feeds = kilnc.InferenceSession(model), MINILM.feeds(8 * scale, 512)
+    model.trim()
+    before = resident_megabytes()
+    for name in "RunOptions.terminate", "Ctrl-C":
+        options, interrupt = kilnc.RunOptions(), partial(signal.raise_signal, signal.SIGINT)
+        stop = interrupt if name == "Ctrl-C" else partial(setattr, options, "terminate", True)
+        threading.Timer(3, stop).start()
+        with suppress(kilnc.CancelledError, KeyboardInterrupt):
+            start = time.perf_counter()
+            session.run(None, feeds, options)
+        print(f"{name} stops a call of 30 s after {time.perf_counter() - start - 3:.2f} s", end="")
+        print(f"; its longest kernel takes {max(steps) * scale:.2f} s")
+    model.run(MINILM.feeds(64, 512))
+    grown = resident_megabytes()
+    model.trim()
+    trimmed = resident_megabytes()
+    print(f"Resident MB: {before:.0f}, {grown:.0f} after large calls, {trimmed:.0f} after trim()")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=DEFAULT_FOLDER)
@@ -189,6 +214,7 @@ def main() -> None:
         model = kilnc.load(saved)
         cold_start(source, saved, model.threads)
         idling(model)
+        stopping_and_trimming(model)
         many_loads(saved, 200)
         many_callers(source, model, arguments.calls)
         busy_machine(source, model)

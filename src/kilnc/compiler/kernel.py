@@ -36,6 +36,7 @@ from kilnc.runtime.system.thread_pool import thread_count
 # Expressions are interned in one table, and LLVM runs on one thread at a time anyway.
 _lock = fork_safe(threading.RLock())
 
+_YOUNG_OBJECTS = 50_000
 _KERNELS_PER_PROCESS = 3  # Forking takes about as long as compiling one.
 
 LEVELS = ("te", "schedule", "loops", "unrolled", "llvm", "asm")
@@ -43,10 +44,10 @@ LEVELS = ("te", "schedule", "loops", "unrolled", "llvm", "asm")
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """The compiler's lock. It defers full garbage collections, which take a fifth of the time."""
+    """The compiler's lock. It defers garbage collection, which would take a quarter of the time."""
     with _lock:
         young, middle, old = gc.get_threshold()
-        gc.set_threshold(young, middle, 1 << 30)
+        gc.set_threshold(young and _YOUNG_OBJECTS, middle, 1 << 30)  # Zero turns them off.
         try:
             yield
         finally:

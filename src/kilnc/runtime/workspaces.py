@@ -22,6 +22,9 @@ from kilnc.runtime.system.memory import release_free_memory
 
 _WAIT_SECONDS = 0.1  # Between a waiting caller's checks.
 _MAX_WAITS = 3  # In which no call has ended.
+_BRIEF_BYTES = (
+    128 << 10
+)  # A call with a smaller arena ends about as soon as a waiting thread wakes.
 _KEPT_BYTES = 16 << 20  # A smaller arena is not worth watching.
 SWEEP_SECONDS = 30.0
 _DEMAND = int(abi.Call.DEMAND)
@@ -34,7 +37,7 @@ class Workspaces:
 
     def __init__(self, limit: int) -> None:
         self.idle: list[Workspace] = []
-        self._limit, self._ended = limit, 0
+        self._limit, self._ended, self._queues = limit, 0, True
         self._forget_threads()
         _all.add(self)
 
@@ -47,7 +50,7 @@ class Workspaces:
         try:
             return self.idle.pop()
         except IndexError:
-            workspace = self._wait() if len(self._alive) >= self._limit else None
+            workspace = self._wait() if self._queues and len(self._alive) >= self._limit else None
         self._alive.add(workspace := workspace or make())
         return workspace
 
@@ -74,7 +77,8 @@ class Workspaces:
         if self._queue:
             self._ended += 1
             self._serve_queue()
-        if workspace.call[_DEMAND] > _KEPT_BYTES and not self._sweeper:
+        self._queues = (demand := workspace.call[_DEMAND]) > _BRIEF_BYTES
+        if demand > _KEPT_BYTES and not self._sweeper:
             self._sweep_later()
 
     def _serve_queue(self) -> None:

@@ -11,12 +11,20 @@ from __future__ import annotations
 from kilnc.compiler.codegen import platforms
 from kilnc.compiler.codegen.builder import Builder, Operand, Value
 from kilnc.compiler.codegen.thread_pool import state
-from kilnc.compiler.codegen.thread_pool.state import Functions, Member, Pool, Range, Worker, pool
+from kilnc.compiler.codegen.thread_pool.state import (
+    Functions,
+    Member,
+    Pool,
+    Range,
+    Worker,
+    pool,
+    read,
+)
 from kilnc.runtime import abi
 from kilnc.runtime.abi import Call
 
 _SOLO = -1  # As `Call.SLOT`, which is 0 between calls, and otherwise one more than the slot.
-_VACANT_NANOSECONDS = 1_000_000  # A busy caller is back sooner, and would find its core taken.
+_CROWD_NANOSECONDS = 2_000_000
 _POLL_NANOSECONDS = 50_000_000
 
 
@@ -35,25 +43,32 @@ def enter(builder: Builder) -> None:
     builder.atomic("add", pool(builder, Pool.SOLO_CALLS), 1)
     builder.store(_SOLO, call.word(Call.SLOT))
     builder.store(0, call.word(Call.POLL_AT))
-    _update(pool(builder, Pool.VACANT_UNTIL), 0)
+    builder.call("@note_crowd", "void", [])
 
 
 def leave(builder: Builder) -> None:
     (call,) = builder.parameters
+    builder.call("@note_crowd", "void", [])
     slot = builder.load(call.word(Call.SLOT))
     builder.store(0, call.word(Call.SLOT))
-    with builder.when(slot.equals(_SOLO)):
-        builder.atomic("add", pool(builder, Pool.SOLO_CALLS), -1)
-        builder.ret()
-    others = ~(builder.constant(1) << slot - 1)
-    taken = builder.atomic("and", pool(builder, Pool.SLOTS_TAKEN), others)
-    with builder.when(~(taken & others).equals(0)):
-        until = builder.call("@now", "i64", []) + _VACANT_NANOSECONDS
-        builder.store(until, pool(builder, Pool.VACANT_UNTIL), "monotonic")
+    builder.branch(
+        slot.equals(_SOLO),
+        lambda: builder.atomic("add", pool(builder, Pool.SOLO_CALLS), -1),
+        lambda: builder.atomic(
+            "and", pool(builder, Pool.SLOTS_TAKEN), ~(builder.constant(1) << slot - 1)
+        ),
+    )
 
 
-def _read(builder: Builder, word: Pool) -> Value:
-    return builder.load(pool(builder, word), order="monotonic")
+def note_crowd(builder: Builder) -> None:
+    """A caller who is between two calls will need a core again at once, so one is kept free."""
+    with builder.when((calls := state.calls_in_progress(builder)) > 1):
+        time = builder.call("@now", "i64", [])
+        with builder.when(
+            (calls >= read(builder, Pool.CROWD)) | (time > read(builder, Pool.CROWD_UNTIL))
+        ):
+            builder.store(calls, pool(builder, Pool.CROWD), "monotonic")
+            builder.store(time + _CROWD_NANOSECONDS, pool(builder, Pool.CROWD_UNTIL), "monotonic")
 
 
 def _update(word: Value, value: Operand) -> None:
@@ -66,7 +81,7 @@ def _take_slot(builder: Builder, call: Value) -> None:
     """If all are taken, the call stays solo."""
     with builder.forever() as break_if:
         break_if(builder.load(call.word(Call.SLOT)) > 0)
-        taken = _read(builder, Pool.SLOTS_TAKEN)
+        taken = read(builder, Pool.SLOTS_TAKEN)
         break_if(taken.equals(-1))
         free = ~taken & taken + 1
         with builder.when(
@@ -78,19 +93,18 @@ def _take_slot(builder: Builder, call: Value) -> None:
 
 def _share(builder: Builder, call: Value, slot: Value) -> tuple[Value, Value]:
     """The first of this call's processors, which is the caller's own, and how many it has."""
-    taken = _read(builder, Pool.SLOTS_TAKEN)
-    calls = builder.local(taken.intrinsic("ctpop").intrinsic("smax", 1))
-    with builder.when((until := _read(builder, Pool.VACANT_UNTIL)) > 0):
-        builder.branch(
-            builder.call("@now", "i64", []) < until,
-            lambda: builder.store(builder.load(calls) + 1, calls),
-            lambda: _update(pool(builder, Pool.VACANT_UNTIL), 0),
-        )
-    solo = _read(builder, Pool.SOLO_CALLS).intrinsic("smax", 0)
+    taken = read(builder, Pool.SLOTS_TAKEN)
+    with (
+        builder.when(read(builder, Pool.CROWD) > 0),
+        builder.when(builder.call("@now", "i64", []) > read(builder, Pool.CROWD_UNTIL)),
+    ):
+        builder.store(0, pool(builder, Pool.CROWD), "monotonic")
+    sharing = taken.intrinsic("ctpop").intrinsic("smax", 1)
+    alone = (read(builder, Pool.CROWD) - sharing).intrinsic("smax", read(builder, Pool.SOLO_CALLS))
     usual, asked = (builder.load(call.word(word)) for word in (Call.PROCESSORS, Call.THREADS))
-    free = (usual.intrinsic("smax", asked) - solo).intrinsic("smax", 1)
+    free = (usual.intrinsic("smax", asked) - alone.intrinsic("smax", 0)).intrinsic("smax", 1)
     rank = (taken & (builder.constant(1) << slot) - 1).intrinsic("ctpop")
-    base, end = (free * (rank + more) // builder.load(calls) for more in (0, 1))
+    base, end = (free * (rank + more) // sharing for more in (0, 1))
     return base, end.intrinsic("smin", free) - base
 
 
@@ -143,19 +157,20 @@ def is_cancelled(builder: Builder) -> None:
 
 def forget_threads(builder: Builder) -> None:
     """Only a taken slot can have a job in progress."""
-    taken = _read(builder, Pool.SLOTS_TAKEN)
+    taken = read(builder, Pool.SLOTS_TAKEN)
     with builder.loop(0, abi.MAX_THREADS) as number:
         for word in Worker.ASLEEP, Worker.PROCESSOR:
             builder.store(0, state.worker(number, word))
         with builder.loop(0, state.SLOTS) as slot, builder.when(((taken >> slot) & 1) > 0):
             builder.store(0, state.member(state.member_number(slot, number), Member.RANGE))
-    for field in Pool.SLOTS_TAKEN, Pool.SOLO_CALLS, Pool.STARTED, Pool.STARTING:
+    for field in Pool.SLOTS_TAKEN, Pool.SOLO_CALLS, Pool.CROWD, Pool.STARTED, Pool.STARTING:
         builder.store(0, pool(builder, field))
 
 
 FUNCTIONS: Functions = {
     now: ("i64", []),
     enter: ("void", ["ptr"]),
+    note_crowd: ("void", []),
     leave: ("void", ["ptr"]),
     launch: ("void", ["ptr", "ptr", "ptr", "i64", "i64", "i64"]),
     form_team: ("i64", ["ptr", "i64"]),

@@ -17,7 +17,8 @@ SLOTS = 64  # Calls that may have workers at once: the bits of a word.
 class Pool(IntEnum):
     SLOTS_TAKEN = 0  # A bit for each.
     SOLO_CALLS = 1  # How many calls in progress have no slot.
-    VACANT_UNTIL = 2  # Zero, or the time until which a share is kept for a caller who has left.
+    CROWD = 2  # Zero, or how many calls have lately been in progress at once.
+    CROWD_UNTIL = 3  # The time at which that is forgotten.
     STARTED = 16  # How many workers exist. They are numbered from 1.
     STARTING = 17  # A lock.
     RESTING = 18
@@ -60,6 +61,14 @@ WORDS = _MEMBERS + SLOTS * abi.MAX_THREADS * Member.WORDS
 
 def pool(builder: Builder, word: Pool) -> Value:
     return builder.symbol("pool").word(word)
+
+
+def read(builder: Builder, word: Pool) -> Value:
+    return builder.load(pool(builder, word), order="monotonic")
+
+
+def calls_in_progress(builder: Builder) -> Value:
+    return read(builder, Pool.SLOTS_TAKEN).intrinsic("ctpop") + read(builder, Pool.SOLO_CALLS)
 
 
 def worker(number: Value, word: Worker) -> Value:

@@ -47,13 +47,9 @@ def spinning(builder: Builder, done: Callable[[], Value]) -> Iterator[Value]:
 
 def _patience(builder: Builder) -> Value:
     """How long an idle worker stays awake."""
-    taken, solo, resting = (
-        builder.load(pool(builder, word), order="monotonic")
-        for word in (Pool.SLOTS_TAKEN, Pool.SOLO_CALLS, Pool.RESTING)
-    )
-    is_crowded = taken.intrinsic("ctpop") + solo > 1
+    is_crowded = state.calls_in_progress(builder) > 1
     awake = builder.select(is_crowded, _CROWDED_NANOSECONDS, _AWAKE_NANOSECONDS)
-    return builder.select(resting > 0, 0, awake)
+    return builder.select(state.read(builder, Pool.RESTING) > 0, 0, awake)
 
 
 def work(builder: Builder) -> None:
