@@ -23,7 +23,8 @@ from kilnc.compression.storage.plans import QuantizerPlan
 
 _NODE_BATCHES, _GROUP_BATCHES = 8, 16  # Output error is far less noisy than accuracy.
 _GROUP_SAMPLES = 192
-_DENSITIES = [parts / 32 for parts in (*range(32, 8, -2), *range(8, 0, -1))]
+# Below 1/8, a group keeps only what its few samples need, and the search trusts that too much.
+_DENSITIES = [sixteenths / 16 for sixteenths in range(16, 1, -1)]
 
 
 def quantization_errors(
