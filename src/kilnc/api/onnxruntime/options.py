@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 from kilnc.api.onnxruntime.overrides import Overrides
 from kilnc.base.errors import BackendError, KilnError, KilnWarning, unknown
+from kilnc.runtime.system.thread_pool import thread_count
 
 CPU = "CPUExecutionProvider"
 
@@ -145,7 +146,8 @@ def overrides_of(options: Any) -> Overrides | None:
 
 
 def threads_of(options: Any) -> int | None:
-    return options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
+    """Programs often ask for `os.cpu_count()`, which ignores a container's quota."""
+    return thread_count(options.intra_op_num_threads) if options.intra_op_num_threads > 0 else None
 
 
 def provider_names(providers: Any) -> list[str]:

@@ -113,8 +113,8 @@ class VariantEntry(PlatformEntry):
     steps: list[CheckStep | LaunchStep]  # As the driver numbers them.
     sizes: list[str]  # The dynamic dimensions, in the order of `abi.Call.SIZES`.
     blocks: int  # In the arena.
-    # For each output, its arena block if its shape depends on data. None: the caller allocates it.
     arena: NotRequired[dict[str, int]]  # Its `bytes` and their `lower_bound`, at typical sizes.
+    # For each output, its arena block if its shape depends on data. None: the caller allocates it.
     output_blocks: list[int | None]
 
 

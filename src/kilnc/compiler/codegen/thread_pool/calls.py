@@ -25,7 +25,7 @@ from kilnc.runtime.abi import Call
 
 _SOLO = -1  # As `Call.SLOT`, which is 0 between calls, and otherwise one more than the slot.
 _CROWD_NANOSECONDS = 2_000_000
-_POLL_NANOSECONDS = 50_000_000
+_POLL_NANOSECONDS = 100_000_000  # Each poll may wait 5 ms for the GIL.
 
 
 def _time(builder: Builder, clock: int) -> Value:

@@ -55,7 +55,8 @@ def _selects_columns(builder: ScheduleBuilder) -> bool:
     return any(
         te.checks_indices(te.index_value(load.indices[-1]))
         and dims.limits(load.source.shape[-1])[0] <= costs.SHORT_ROW
-        for load in builder.nest.stages[-1].value.loads
+        for stage in builder.nest.stages[-1:]
+        for load in stage.value.loads
         if len(load.indices) > 1
     )
 
