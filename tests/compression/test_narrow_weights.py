@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx.helper import make_attribute
 
 import kilnc
 from kilnc.compression.graph.moments import Moments
@@ -93,6 +94,20 @@ def test_strategies_choose_by_layer():
     with pytest.warns(kilnc.KilnWarning, match="not compensated"):
         kilnc.compress(layers(), plan=result.plan)
     assert list(kilnc.compress(layers(), config=config[:1]).plan["weights"]) == ["head"]
+
+
+def test_a_cache_that_evicts_still_does_after_narrowing(tmp_path):
+    proto, text = decoder(), tmp_path / "text.txt"
+    for node in (x for x in proto.graph.node if x.op_type == "GroupQueryAttention"):
+        node.attribute.extend(
+            make_attribute(x, 1) for x in ("local_window_size", "sliding_window_cache")
+        )
+    folder = write_folder(tmp_path, proto)
+    (settings := folder / "tokenizer_config.json").write_text(settings.read_text("utf-8-sig"))
+    text.write_text("The quick brown fox.\n" * 20)
+    result = kilnc.compress(folder / "model.onnx", text, weights="int4")
+    attributes = (x for node in result.model.graph.node for x in node.attribute)
+    assert [x.i for x in attributes if x.name == "sliding_window_cache"] == [1, 1]
 
 
 def test_a_language_model_from_text(tmp_path):

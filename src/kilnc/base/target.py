@@ -170,7 +170,8 @@ _VNNI = (*_V4, "avx512vnni")
 _BF16 = (*_VNNI, "avx512bf16")
 _AMX = (*_BF16, "amx-tile", "amx-bf16", "amx-int8")
 
-_ON_INT16 = DotInstruction("pmaddwd", (dtypes.int16, dtypes.int16), dtypes.int32, temporaries=1)
+# LLVM multiplies two vectors before it adds either.
+_ON_INT16 = DotInstruction("pmaddwd", (dtypes.int16, dtypes.int16), dtypes.int32, temporaries=2)
 # It adds pairs of products in 16 bits, which wider weights would saturate.
 _ON_INT7 = DotInstruction("pmaddubsw", (dtypes.int7, dtypes.uint8), dtypes.int32, temporaries=2)
 _ON_NIBBLES = replace(_ON_INT7, name="pmaddubsw_nibbles", operands=(dtypes.nibble, dtypes.int8))

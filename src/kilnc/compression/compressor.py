@@ -18,6 +18,7 @@ from kilnc.base.progress import Progress
 from kilnc.base.target import Target, find_targets
 from kilnc.compiler.onnx import ModelSource, SourceModel, is_quantized, read_source
 from kilnc.compiler.onnx.protos import opset_of
+from kilnc.compiler.onnx.state import restore_eviction, without_eviction
 from kilnc.compression.config.configuration import Configuration
 from kilnc.compression.config.documents import Document
 from kilnc.compression.config.methods import DISTILLER, PRUNER, QUANTIZER
@@ -135,7 +136,8 @@ def compress(
     if data is None and quantize and plan is None and not narrows:
         raise InputError("Calibration needs data. Give some, or a plan to apply.")
 
-    source, targets = read_source(model), _targets(target)
+    given, targets = read_source(model), _targets(target)
+    source = _with_growing_caches(given)
     options = FileOptions(processor, column, label_column, max_samples)
     samples, scored = _read([data, score_data], source, options, progress)
     if samples and scored:
@@ -148,6 +150,7 @@ def compress(
     pipeline = Pipeline(source, network, configuration, samples, scored, progress, store, targets)
     if narrows or (saved and saved.weights):
         result = _narrow(pipeline, weights, saved, metric)
+        restore_eviction(result.model, given.proto)
         enforce_budget(budget, pipeline.report, None, result)
         return result
     qconfigs = pipeline.qconfigs(network)
@@ -178,6 +181,7 @@ def compress(
         *(qconfigs.explanation() if quantizes and not saved else ()),
     ]
     result = build_result(pipeline, proto, applied, explanation)
+    restore_eviction(result.model, given.proto)
     enforce_budget(budget, pipeline.report, best, result)
     return result
 
@@ -193,7 +197,8 @@ def explain(
     target: str | Sequence[str] = "host",
 ) -> list[dict[str, str]]:
     """The rule that governs each tensor at each stage. No data is needed."""
-    network, configuration = _open_network(read_source(model), None, None), Configuration(config)
+    network = _open_network(_with_growing_caches(read_source(model)), None, None)
+    configuration = Configuration(config)
     strategies, rows = configuration.strategies, []
     if weights is not None or names_a_method(strategies(QUANTIZER)):
         return WeightRules(network, strategies(QUANTIZER), weights).explanation()
@@ -204,6 +209,11 @@ def explain(
     if quantize:
         rows += QConfigMapping(network, strategies(QUANTIZER), _targets(target)).explanation()
     return rows
+
+
+def _with_growing_caches(source: SourceModel) -> SourceModel:
+    """Samples begin with empty caches, so their logits do not depend on what is evicted."""
+    return without_eviction(source, [x.name for x in source.proto.graph.input])
 
 
 def _targets(names: str | Sequence[str]) -> list[Target]:

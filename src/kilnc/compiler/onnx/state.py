@@ -56,16 +56,25 @@ def state_pairs(model: onnx.ModelProto, state: Mapping[str, str] | str | None) -
 
 def without_eviction(source: SourceModel, state: Collection[str]) -> SourceModel:
     """A stream's cache grows, so windowed attention need not evict from it. Its mask remains."""
-
-    def evicting(proto: onnx.ModelProto) -> list[onnx.AttributeProto]:
-        nodes = (node for node in proto.graph.node if any(name in state for name in node.input))
-        return [x for node in nodes for x in node.attribute if x.name == "sliding_window_cache"]
-
-    if not evicting(source.proto):
+    if not any(x.i for x in _evictions(source.proto, state).values()):
         return source
-    for attribute in evicting(proto := deepcopy(source.proto)):
+    for attribute in _evictions(proto := deepcopy(source.proto), state).values():
         attribute.i = 0
     return replace(source, proto=proto)
+
+
+def restore_eviction(proto: onnx.ModelProto, original: onnx.ModelProto) -> None:
+    """Undoes that, in a model that was made from the result."""
+    inputs = {x.name for x in original.graph.input}
+    before = _evictions(original, inputs)
+    for name, attribute in _evictions(proto, inputs).items():
+        attribute.i = before.get(name, attribute).i
+
+
+def _evictions(proto: onnx.ModelProto, state: Collection[str]) -> dict[str, onnx.AttributeProto]:
+    """By the name of each node's last output."""
+    nodes = (node for node in proto.graph.node if any(name in state for name in node.input))
+    return {n.output[-1]: x for n in nodes for x in n.attribute if x.name == "sliding_window_cache"}
 
 
 def _stem(name: str, is_final: bool = False) -> str:

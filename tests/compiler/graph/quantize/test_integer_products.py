@@ -197,7 +197,7 @@ def test_sums_of_16_bit_products_stay_in_registers():
     code = Job.of(chain(1), target="x86-64-v3").run().calls[-1].kernel.show("asm")
     loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)*?)\tj\w+\t\1$", code, re.MULTILINE)
     bodies = [body for _, body in loops if "vpmaddwd" in body]
-    # The tile fills every register, so one sum may visit the stack, depending on the CPU's model.
+    # One sum may visit the stack, depending on the CPU's model.
     assert bodies and all(x.count("(%rsp)") * 10 <= x.count("vpmaddwd") for x in bodies)
 
 
