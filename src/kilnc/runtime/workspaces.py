@@ -37,7 +37,7 @@ class Workspaces:
 
     def __init__(self, limit: int) -> None:
         self.idle: list[Workspace] = []
-        self._limit, self._ended, self._queues = limit, 0, True
+        self._limit, self._ended, self._are_brief = limit, 0, False
         self._forget_threads()
         _all.add(self)
 
@@ -50,7 +50,8 @@ class Workspaces:
         try:
             return self.idle.pop()
         except IndexError:
-            workspace = self._wait() if self._queues and len(self._alive) >= self._limit else None
+            must_wait = len(self._alive) >= self._limit and not self._are_brief
+        workspace = self._wait() if must_wait else None
         self._alive.add(workspace := workspace or make())
         return workspace
 
@@ -77,7 +78,7 @@ class Workspaces:
         if self._queue:
             self._ended += 1
             self._serve_queue()
-        self._queues = (demand := workspace.call[_DEMAND]) > _BRIEF_BYTES
+        self._are_brief = (demand := workspace.call[_DEMAND]) <= _BRIEF_BYTES
         if demand > _KEPT_BYTES and not self._sweeper:
             self._sweep_later()
 
