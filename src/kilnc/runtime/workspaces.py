@@ -22,9 +22,7 @@ from kilnc.runtime.system.memory import release_free_memory
 
 _WAIT_SECONDS = 0.1  # Between a waiting caller's checks.
 _MAX_WAITS = 3  # In which no call has ended.
-_BRIEF_BYTES = (
-    128 << 10
-)  # A call with a smaller arena ends about as soon as a waiting thread wakes.
+_BRIEF_BYTES = 128 << 10  # A call with a smaller arena ends before a waiting thread would wake.
 _KEPT_BYTES = 16 << 20  # A smaller arena is not worth watching.
 SWEEP_SECONDS = 30.0
 _DEMAND = int(abi.Call.DEMAND)
