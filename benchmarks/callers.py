@@ -14,9 +14,10 @@ from suite import DEFAULT_FOLDER, select
 
 import kilnc
 from kilnc.measure.accuracy import TOLERANCES, relative_error
-from kilnc.measure.peers import Feeds, Server, start_server
+from kilnc.measure.peers import Server, start_server
 from kilnc.measure.throughput import load_test
 from kilnc.runtime.backends import Settings
+from kilnc.runtime.models.model import Feeds
 
 Workload = tuple[Path, list[Feeds]]
 

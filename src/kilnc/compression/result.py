@@ -76,9 +76,8 @@ def build_result(
             "after": scorer.baseline - stages[-1]["drop"],
             "drop": stages[-1]["drop"],
         }
-        for trial in report.get(
-            "trials", ()
-        ):  # One chosen by its cost is scored only as the result.
+        # A trial that was chosen by its cost is scored only as the result.
+        for trial in report.get("trials", ()):
             trial.setdefault("accuracy", report["accuracy"]["after"])
     measure = partial(_report_with_latency, pipeline)
     return Compressed(proto, plan.to_json(), explanation, _source=pipeline.source, _measure=measure)

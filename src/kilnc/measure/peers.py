@@ -16,8 +16,8 @@ from kilnc.base.errors import KilnError, brief
 from kilnc.base.real_onnxruntime import real_onnxruntime
 from kilnc.runtime import Model, NativeModel
 from kilnc.runtime.backends import Settings, find_backend
+from kilnc.runtime.models.model import Feeds
 
-Feeds = Mapping[str, Array]
 Runner = Callable[[], list[Array]]
 Server = Callable[[Feeds], list[Array]]  # Any number of threads may call it.
 

@@ -13,8 +13,8 @@ from itertools import chain
 import numpy as np
 
 from kilnc.base.progress import Progress
-from kilnc.measure.peers import Feeds
 from kilnc.measure.timer import ROUNDS, Timings, interleave, pause, time_once
+from kilnc.runtime.models.model import Feeds
 
 _ROUND_SECONDS = 1.0
 _MIN_CALLS = 4  # Of each caller in a round.

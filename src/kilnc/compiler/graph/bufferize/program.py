@@ -63,9 +63,7 @@ class Program:
     sizes: list[Symbol] = field(default_factory=list)
     counters: list[Symbol] = field(default_factory=list)  # Those of `sizes` that count iterations.
     blocks: int = 0
-    planned_bytes: int = (
-        0  # Of the intermediates and scratch memory, at typical sizes on one thread.
-    )
+    planned_bytes: int = 0  # Of intermediates and scratch, at typical sizes on one thread.
     least_bytes: int = 0  # Their lower bound.
     output_blocks: list[int | None] = field(default_factory=list)
     labels: dict[Node, str | int] = field(default_factory=dict)  # Of buffers, for reports.

@@ -14,10 +14,11 @@ from kilnc.base.errors import KilnError
 from kilnc.base.progress import progress_bar
 from kilnc.measure.accuracy import TOLERANCES, relative_error
 from kilnc.measure.feeds import describe
-from kilnc.measure.peers import Feeds, Server, check_peer, is_quantized, precision_of, start_server
+from kilnc.measure.peers import Server, check_peer, is_quantized, precision_of, start_server
 from kilnc.measure.throughput import load_test
 from kilnc.measure.timer import ROUNDS, benchmark, time_once
 from kilnc.runtime.backends import Settings
+from kilnc.runtime.models.model import Feeds
 from kilnc.tools.cli import options
 from kilnc.tools.cli.inputs import InputFlags
 from kilnc.tools.cli.loader import ModelLoader
