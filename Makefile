@@ -85,7 +85,7 @@ soak: $(VENV)/.product
 check-pool:
 	mkdir -p $(VENV)/spin
 	cd $(VENV)/spin && for sizes in "-DJOBS=2 -DEXTRA=1" "-DJOBS=1 -DEXTRA=0 -DSECOND=4"; do \
-	    spin $$sizes -a $(CURDIR)/tests/runtime/system/jobs.pml && cc -w -O2 -DSAFETY -o pan pan.c && \
+	    spin $$sizes -a $(CURDIR)/tests/runtime/native/jobs.pml && cc -w -O2 -DSAFETY -o pan pan.c && \
 	    ./pan -w26 > log; grep -E "errors:|states, stored" log; \
 	    grep -q "errors: 0" log && ! grep -qE "too small|not completed" log || exit 1; done
 

@@ -15,7 +15,7 @@ from onednn import OneDNN
 
 import kilnc
 from kilnc.measure.timer import ROUNDS, benchmark
-from kilnc.runtime.system.memory import aligned_bytes
+from kilnc.runtime.native.memory import aligned_bytes
 from kilnc.tools.benchdnn.inputs import inputs_for
 from kilnc.tools.benchdnn.parser import parse_tests
 from kilnc.tools.benchdnn.problems import Test

@@ -34,7 +34,7 @@ from kilnc.measure.profile import summary
 from kilnc.measure.timer import time_calls
 from kilnc.runtime import NativeModel, abi
 from kilnc.runtime.arena import words
-from kilnc.runtime.system.loader import Library
+from kilnc.runtime.native.loader import Library
 
 WORD = ctypes.c_int64
 LAUNCH = ctypes.CFUNCTYPE(None, *[WORD] * 6)
@@ -70,7 +70,7 @@ def probes() -> Library:
 
 
 def probe(name: str, *arguments: int) -> None:
-    ctypes.CFUNCTYPE(None, *[WORD] * len(arguments))(probes().address_of(name))(*arguments)
+    ctypes.CFUNCTYPE(None, *[WORD] * len(arguments))(probes().symbols[name])(*arguments)
 
 
 def task_seconds(call: int, task: int, arguments: int, count: int) -> np.ndarray:
@@ -90,7 +90,7 @@ def record(model: NativeModel, feeds: dict, threads: int) -> tuple[list[Loop], n
     (workspace,), loops = model._workspaces.idle, []
     table = words(len(abi.Runtime))
     ctypes.memmove(table, pool := workspace.call[abi.Call.RUNTIME], ctypes.sizeof(table))
-    timer = np.median(task_seconds(workspace.address, probes().address_of("idle"), 0, 1000))
+    timer = np.median(task_seconds(workspace.address, probes().symbols["idle"], 0, 1000))
 
     @LAUNCH
     def launch(call: int, task: int, arguments: int, count: int, useful: int, most: int) -> None:

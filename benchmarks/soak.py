@@ -20,7 +20,7 @@ import numpy as np
 import onnx
 
 import kilnc
-from kilnc.runtime.system import thread_pool
+from kilnc.runtime.native import thread_pool
 
 HANG_SECONDS = 120
 ROWS = 40, 130, 700, 2000  # From a team of a few threads to all of them.

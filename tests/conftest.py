@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -12,6 +11,7 @@ from kilnc.compiler import cache
 from kilnc.compiler.codegen import machine
 from kilnc.measure import profile, timer
 from tests.support import emulation
+from tests.support.systems import CAN_EXPORT, needs_export
 
 settings.register_profile(
     "seeded",
@@ -97,8 +97,8 @@ def integer_level(request, monkeypatch):
 @pytest.fixture
 def build_c(tmp_path):
     """From a program's text and an exported folder, to the program."""
-    if not shutil.which("cc"):
-        pytest.skip("there is no C compiler")
+    if not CAN_EXPORT:
+        pytest.skip(needs_export.kwargs["reason"])
 
     def build(text, folder, name="model"):
         folder, program = Path(folder).absolute(), tmp_path / "program"

@@ -36,13 +36,13 @@ def stored_operator(dtype):
     return [x, ids, te.compute((n, m), lambda i, j: x[ids[i], j] + totals[j], "y")]
 
 
-needs_x86 = pytest.mark.skipif(
+needs_linux = pytest.mark.skipif(
     (sys.platform, target.host_architecture()) != ("linux", "x86_64"),
-    reason="the files hold code for x86-64-v2 on Linux",
+    reason="files from before ABI 3 hold code for Linux on x86-64",
 )
 
 
-@needs_x86
+@needs_linux
 @pytest.mark.parametrize(
     "name", ["format1.kiln", "format2.kiln", "format3.kiln", "format3-emulated.kiln", "abi2.kiln"]
 )
@@ -55,13 +55,13 @@ def test_a_stored_artifact_still_runs(name):
         model.run({"ids": ids + 1})
 
 
-@needs_x86
+@needs_linux
 @pytest.mark.parametrize("names", [("format3.kiln", "abi2.kiln"), ("abi2.kiln", "format1.kiln")])
 def test_old_and_new_files_share_the_newer_pool_in_either_order(names):
     code = """if True:
         import kilnc, numpy, os, sys
         from concurrent.futures import ThreadPoolExecutor
-        from kilnc.runtime.system import thread_pool
+        from kilnc.runtime.native import thread_pool
         thread_pool.available_processors = lambda: 4
         os.chdir(sys.argv[1])
         ids, (x, y) = numpy.arange(70_000) % 10, numpy.ones((2, 900, 70), "f")
@@ -106,7 +106,7 @@ def control_flow_model():
     return b.model(best, b.Squeeze(x))
 
 
-@needs_x86
+@needs_linux
 @pytest.mark.parametrize("name", ["format3-recurrent-emulated.kiln"])
 def test_a_stored_recurrence_still_runs(name):
     feeds = {"x": TABLE[:, None]}
@@ -114,7 +114,7 @@ def test_a_stored_recurrence_still_runs(name):
     assert_close(*actual, *reference(recurrent_model(), feeds), 1e-4)
 
 
-@needs_x86
+@needs_linux
 @pytest.mark.parametrize("name", ["format4.kiln", "format4-emulated.kiln"])
 def test_stored_control_flow_still_runs(name):
     model = kilnc.load(STORED / name)
@@ -130,7 +130,7 @@ def partitioned_model():
     return b.model(b.Neg(b.Det(square)))
 
 
-@needs_x86
+@needs_linux
 @pytest.mark.parametrize("name", ["format2-partitioned.kiln"])
 def test_a_stored_partition_still_runs(name):
     model = kilnc.load(STORED / name)
@@ -139,7 +139,7 @@ def test_a_stored_partition_still_runs(name):
     assert_close(*model.run({"x": TABLE}).values(), expected, 1e-4)
 
 
-@needs_x86
+@needs_linux
 @pytest.mark.parametrize("name", ["format1.kops", "abi2.kops"])
 def test_a_stored_library_still_runs(name):
     operator = kilnc.load_library(STORED / name).stored_operator
@@ -163,7 +163,7 @@ def planned_model():
 def test_a_stored_plan_still_applies(name):
     proto, weights = planned_model()
     result = kilnc.compress(proto, plan=STORED / name)
-    assert result.plan == json.loads((STORED / name).read_text())
+    assert result.plan == json.loads((STORED / name).read_text("utf-8"))
     (ours,) = kilnc.compile(result.model).run({"x": TABLE}).values()
     assert_close(ours, TABLE @ weights @ weights.T, tolerance=0.02)
 
@@ -173,7 +173,7 @@ def test_a_stored_plan_still_applies(name):
 def test_a_stored_plan_still_prunes(name):
     proto, weights = planned_model()
     result = kilnc.compress(proto, plan=STORED / name)
-    assert result.plan == json.loads((STORED / name).read_text())
+    assert result.plan == json.loads((STORED / name).read_text("utf-8"))
     left = weights[:, result.plan["pruner"]["groups"]["first"]["kept"]]
     (ours,) = kilnc.compile(result.model).run({"x": TABLE}).values()
     assert left.shape == (8, 3)
@@ -187,7 +187,9 @@ def test_stored_records_still_open(name, tmp_path):
     else:
         shutil.copy(STORED / name, tmp_path / "db")
     assert kilnc.tuning.export_records(tmp_path / "lines", tmp_path / "db") == 2
-    ours, theirs = (path.read_text() for path in (tmp_path / "lines", STORED / "format1.jsonl"))
+    ours, theirs = (
+        path.read_text("utf-8") for path in (tmp_path / "lines", STORED / "format1.jsonl")
+    )
     for new, old in zip(ours.splitlines(), theirs.splitlines(), strict=True):
         assert json.loads(old).items() - {("format", 1)} <= json.loads(new).items()
 
@@ -202,7 +204,7 @@ def stateful_model():
     return named(b.model(*outputs), ["y", "present_k", "present_v", "new_count"])
 
 
-@needs_x86
+@needs_linux
 @pytest.mark.parametrize("name", ["format5.kiln"])
 def test_stored_state_still_streams(name):
     stream, rows = kilnc.load(STORED / name).stream(), TABLE[None]
@@ -218,6 +220,6 @@ def test_stored_state_still_streams(name):
 def test_a_stored_plan_still_narrows(name):
     proto, weights = planned_model()
     result = kilnc.compress(proto, plan=STORED / name)
-    assert result.plan == json.loads((STORED / name).read_text())
+    assert result.plan == json.loads((STORED / name).read_text("utf-8"))
     (ours,) = kilnc.compile(result.model).run({"x": TABLE}).values()
     assert_close(ours, TABLE @ weights @ weights.T, tolerance=0.02)

@@ -1,18 +1,19 @@
 """`kilnc.install(background=True)`. No test depends on which runtime is really faster."""
 
 import os
-import signal
 import subprocess
 import sys
 import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import filelock
 import numpy as np
 import onnxruntime
+import psutil
 import pytest
 
 import kilnc
@@ -20,6 +21,7 @@ from kilnc.api.onnxruntime.background import takeover, worker
 from kilnc.measure.timer import Timings
 from tests.support.processes import python
 from tests.support.sessions import FOREIGN, SCALED, X, saved, saved_with_external_weights
+from tests.support.systems import KILLED
 
 Y = X * [1, 2, 3]
 START = """import os, sys, threading, kilnc
@@ -206,21 +208,18 @@ if not (child := os.fork()):
     call(), wait(), call()
     # ONNX Runtime itself hangs in the exit handlers of a fork.
     os._exit(session._takeover is not None and session.model is None)
-assert os.waitpid(child, 0)[1] == 0
-wait(), call()"""
+assert os.waitpid(child, 0)[1] == 0""" * hasattr(os, "fork")
     strict = "import warnings, kilnc; warnings.simplefilter('error', kilnc.KilnWarning)\n"
-    has_taken_over = python(strict + START + fork + report, path).split()[0]
+    has_taken_over = python(strict + START + fork + "\nwait(), call()" + report, path).split()[0]
     assert python(strict + START + report, path) == f"{has_taken_over} False"
 
 
 def members_of(group):
-    for status in Path("/proc").glob("[0-9]*/stat"):
-        try:
-            state, _, its_group = status.read_text().rpartition(")")[2].split()[:3]
-        except OSError:
-            continue
-        if int(its_group) == group and state != "Z":
-            yield status
+    group_of = getattr(os, "getpgid", int)  # Without forks, a leader is alone.
+    for process in psutil.process_iter():
+        with suppress(OSError, psutil.Error):
+            if group_of(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+                yield process
 
 
 @pytest.mark.parametrize("is_killed", [False, True])
@@ -243,7 +242,7 @@ input()"""
         if is_killed:
             program.kill()
         _, errors = program.communicate(b"\n", timeout=60)
-        assert (program.returncode, errors) == (-signal.SIGKILL * is_killed, b"")
+        assert (program.returncode, errors) == (KILLED * is_killed, b"")
         deadline = time.monotonic() + 60 * is_killed
         while any(members_of(group)):
             assert time.monotonic() < deadline

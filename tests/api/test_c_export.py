@@ -10,15 +10,17 @@ import onnx
 import pytest
 
 import kilnc
+from kilnc.api.c_export import linux
 from kilnc.api.c_export.interface import Interface, Status
 from kilnc.api.c_export.library import _HandleWord
 from kilnc.base import target
 from kilnc.compiler.codegen import cpu_detection, machine
-from kilnc.runtime.system.loader import Library
+from kilnc.runtime.native.loader import Library
 from tests.support.models import Builder, assert_close, reference
 from tests.support.networks import beam_search, encoder, tokens
+from tests.support.systems import needs_export, needs_x86
 
-on_x86 = pytest.mark.skipif(target.host_architecture() != "x86_64", reason="needs x86 levels")
+pytestmark = needs_export
 NASTY = '*/ "x"\n??/ \\ é'
 
 CHECKS = r"""
@@ -104,7 +106,7 @@ def test_control_flow_runs_from_c(tmp_path, build_c):
     proto, x = beam_search(), np.cos(np.arange(80, dtype=np.float32)).reshape(2, 40)
     kilnc.export(kilnc.compile(proto, backends=["native"]), tmp_path)
     source = Path(__file__).parents[1] / "compiler/codegen/run_exported.c"
-    line = [build_c(source.read_text(), tmp_path, "model"), tmp_path / "model.weights", "2"]
+    line = [build_c(source.read_text("utf-8"), tmp_path, "model"), tmp_path / "model.weights", "2"]
     done = subprocess.run(line, input=x.tobytes(), capture_output=True, check=True, timeout=120)
     (expected,) = reference(proto, {"x": x})
     assert 3 < len(expected) < 32, "the loop ends on its condition"
@@ -137,7 +139,7 @@ def multi_variant(tmp_path_factory):
     return proto, path
 
 
-@on_x86
+@needs_x86
 def test_loading_takes_the_best_level_that_the_cpu_has(multi_variant, monkeypatch):
     (proto, path), feeds, real = multi_variant, tokens(2, 7), target.host_features()
     for name in "x86-64-v4", "x86-64-v3", "x86-64-v2":
@@ -151,7 +153,7 @@ def test_loading_takes_the_best_level_that_the_cpu_has(multi_variant, monkeypatc
         kilnc.load(path)
 
 
-@on_x86
+@needs_x86
 @pytest.mark.parametrize("lacking", [(), ("avx512f",), ("avx2",), ("sse3",)])
 def test_a_library_skips_variants_that_the_cpu_lacks(multi_variant, lacking, tmp_path, monkeypatch):
     (proto, path), feeds = multi_variant, tokens(2, 7)
@@ -174,12 +176,12 @@ def test_a_library_skips_variants_that_the_cpu_lacks(multi_variant, lacking, tmp
         assert chosen == usable.index(True)
 
 
-@on_x86
+@needs_x86
 @pytest.mark.parametrize("features", [level.features for level in target.LEVELS])
 def test_generated_code_and_llvm_agree_on_what_this_cpu_has(features):
     module = machine.new_module(host := target.baseline("x86_64"))
     with module.function("has", "i1", [], linkage="") as builder:
-        cpu_detection.emit_has_features(builder, features)
+        linux.emit_has_features(builder, features)
     library = Library([machine.object_code(module, host)], "has")
     assert ctypes.CFUNCTYPE(ctypes.c_uint8)(library.address)() & 1 != bool(
         target.missing_features(features)

@@ -14,7 +14,7 @@ import kilnc
 from kilnc.api import model_cache
 from kilnc.compiler import cache, job
 from kilnc.compiler.records import Records
-from kilnc.runtime.system.thread_pool import thread_count
+from kilnc.runtime.native.thread_pool import thread_count
 from tests.support.models import Builder, assert_close
 
 X = np.float32([[1, 2, 3, 4]])

@@ -98,7 +98,7 @@ def test_a_failed_build_names_the_variant_and_keeps_the_old_file(tmp_path):
     (file := tmp_path / "old").write_text("old")
     with pytest.raises(kilnc.ExpressionError, match=r"In root\(.*dtype='int8'\): sqrt"):
         kilnc.build_library(root, file)
-    assert file.read_text() == "old"
+    assert file.read_text("utf-8") == "old"
     with pytest.raises(kilnc.ExpressionError, match="do not fit its function"):
         kilnc.defop(dtypes=["float32"])(root.function)
 

@@ -98,6 +98,6 @@ def test_the_commands(command, tmp_path):  # noqa: F811
     assert "input sr" not in command(f"inspect m.onnx {pins}")
     command(f"bench m.onnx {pins} --vs onnxruntime --rounds 1")
     command(f"export m.onnx -o out {pins}")
-    assert "axes" not in (tmp_path / "out" / "model.h").read_text()
+    assert "axes" not in (tmp_path / "out" / "model.h").read_text("utf-8")
     assert "already compiled" in command(f"inspect m.kiln {pins}", status=2)
     assert "should look like" in command("inspect m.onnx --value sr", status=2)

@@ -101,13 +101,13 @@ def breaks_callers(released, current):
 
 def test_nothing_released_is_removed_renamed_or_reordered():
     current, broken = current_interface(), []
-    for line in STORED.read_text().splitlines():
+    for line in STORED.read_text("utf-8").splitlines():
         name, _, released = line.partition(": ")
         if name not in current:
             broken.append(f"{name} is gone")
         elif breaks_callers(released.split(), current[name]):
             broken.append(f"{name} took ({released}) and takes ({' '.join(current[name])})")
-    assert "kilnc.compile: " in STORED.read_text(), "the stored list is empty"
+    assert "kilnc.compile: " in STORED.read_text("utf-8"), "the stored list is empty"
     assert not broken, "\n".join(broken)
 
 

@@ -8,7 +8,7 @@ from kilnc import Reorder
 from kilnc.api.reorder import kernels
 from kilnc.base import target
 from kilnc.ir.layout import Tag, resolve_tag
-from kilnc.runtime.system import memory
+from kilnc.runtime.native import memory
 from kilnc.tools.benchdnn import reference
 from kilnc.tools.benchdnn.attributes import Attribute
 from kilnc.tools.benchdnn.problems import Problem

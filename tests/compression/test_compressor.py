@@ -69,7 +69,7 @@ def test_one_command_prunes_quantizes_and_compiles(tmp_path):
         [sys.executable, "-m", "kilnc", *line.split()], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0 and "2 groups are pruned" in done.stdout, done.stderr
-    assert json.loads((tmp_path / "small.plan.json").read_text())["format"] == 2
+    assert json.loads((tmp_path / "small.plan.json").read_text("utf-8"))["format"] == 2
     assert not (tmp_path / "small.onnx.stages").exists()
     ours = list(kilnc.load(tmp_path / "small.kiln").run(UNSEEN).values())
     assert relative_error(ours, reference(PERCEPTRON, UNSEEN)) < 0.3

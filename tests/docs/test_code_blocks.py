@@ -15,6 +15,7 @@ import small_models
 import kilnc
 from kilnc.tools import cli
 from tests.docs.pages import DOCS, PAGES, code_blocks
+from tests.support.systems import CAN_EXPORT
 
 # The transcript in tuning.md is left out: it takes its whole budget, and depends on timings.
 RUNNABLE = """architecture backends compression deployment formats kernels language pruning reorders
@@ -44,6 +45,8 @@ def check_transcript(transcript, capsys):
         if line.startswith("python examples/small_models.py"):
             continue  # The test has run it already.
         if "aarch64" in line and not shutil.which("aarch64-linux-gnu-gcc"):
+            continue
+        if line.startswith("kilnc export") and not CAN_EXPORT:
             continue
         run_command(line)
         printed = capsys.readouterr()

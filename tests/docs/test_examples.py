@@ -74,7 +74,7 @@ def test_custom_kernel(capsys):
 
 def test_the_c_program(text_model, build_c):
     kilnc.export(kilnc.compile(text_model), "out")
-    program = build_c(Path(custom_kernel.__file__).with_name("encoder.c").read_text(), "out")
+    program = build_c(Path(custom_kernel.__file__).with_name("encoder.c").read_text("utf-8"), "out")
 
     def run(*ids):
         line = [program, "out/model.weights", *map(str, ids)]

@@ -34,7 +34,7 @@ def test_links_resolve(page):
 @each_page
 def test_repository_paths_exist(page):
     rooted = re.findall(
-        r"(?<![\w/.-])(?:src|tests|docs|examples|benchmarks)/[\w/.-]*[\w/]", page.read_text()
+        r"(?<![\w/.-])(?:src|tests|docs|examples|benchmarks)/[\w/.-]*[\w/]", page.read_text("utf-8")
     )
     abbreviated = re.findall(r"`((?:\w+/)+(?:\w+\.py)?)`", prose(page))
     missing = {

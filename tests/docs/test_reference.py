@@ -8,7 +8,7 @@ from tests.docs.pages import DOCS
 
 
 def undocumented(names, page):
-    text = (DOCS / page).read_text()
+    text = (DOCS / page).read_text("utf-8")
     return [name for name in sorted(names) if not re.search(rf"[`.]{name}[`(]", text)]
 
 

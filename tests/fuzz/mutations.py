@@ -3,7 +3,6 @@
 python -m tests.fuzz.mutations FIRST_SEED COUNT
 """
 
-import resource
 import sys
 import traceback
 import warnings
@@ -15,6 +14,7 @@ import numpy as np
 import onnx
 
 import kilnc
+from kilnc.base.system import host
 from kilnc.compiler.onnx.table import TABLE
 from kilnc.measure.feeds import made_up_feeds
 from kilnc.measure.workers import Worker, WorkerFailure
@@ -137,7 +137,10 @@ def mutant(seed):
 
 
 def attempt(seed):
-    resource.setrlimit(resource.RLIMIT_AS, (_BYTES, _BYTES))
+    if host.name == "linux":  # The others have no such limit, or do not enforce it.
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (_BYTES, _BYTES))
     warnings.simplefilter("ignore")
     try:
         model = kilnc.compile(mutant(seed), backends=["native"], threads=1)

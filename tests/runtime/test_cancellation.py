@@ -47,16 +47,17 @@ def test_an_installed_session_does_not_repeat_a_cancelled_call():
 def test_ctrl_c_stops_a_call_and_a_quiet_handler_does_not(tmp_path):
     kilnc.compile(counting()).save(path := tmp_path / "m.kiln")
     code = """if True:
-        import kilnc, numpy, signal, sys
+        import kilnc, numpy, signal, sys, threading
         model, x, heard = kilnc.load(sys.argv[1]), numpy.zeros((4, 8), "f"), []
         def handle(*_):
             heard.append(model.run({"steps": numpy.array(2), "x": x})["y"].max())
             if len(heard) == 3:
-                signal.setitimer(signal.ITIMER_REAL, 0)
                 signal.raise_signal(signal.SIGINT)
+            ring_soon()
+        ring_soon = lambda: threading.Timer(0.5, signal.raise_signal, [signal.SIGTERM]).start()
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGALRM, handle)
-        signal.setitimer(signal.ITIMER_REAL, 0.5, 0.5)
+        signal.signal(signal.SIGTERM, handle)
+        ring_soon()
         try:
             model.run({"steps": numpy.array(2**24), "x": numpy.zeros((4096, 8), "f")})
         except KeyboardInterrupt:
@@ -68,13 +69,13 @@ def test_ctrl_c_stops_a_call_and_a_quiet_handler_does_not(tmp_path):
 def test_a_cancelled_call_leaves_a_stream_as_it_was():
     stream = kilnc.compile(counting(), state={"x": "y"}).stream()
     stream.reset({"x": np.ones((4096, 8), np.float32)})
-    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    threading.Timer(0.2, signal.raise_signal, [signal.SIGUSR1]).start()
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGTERM]).start()
     try:
         with pytest.raises(KeyboardInterrupt):
             stream.run({"steps": ENDLESS["steps"]})
     finally:
-        signal.signal(signal.SIGUSR1, previous)
+        signal.signal(signal.SIGTERM, previous)
     stream.run({"steps": np.array(2)})
     assert (stream.state["x"] == 3).all()
 

@@ -9,7 +9,7 @@ import pytest
 
 import kilnc
 from kilnc.runtime import workspaces
-from kilnc.runtime.system import thread_pool
+from kilnc.runtime.native import thread_pool
 from kilnc.runtime.workspaces import Workspaces
 from tests.runtime.conftest import ENDLESS, counting, steps
 from tests.support.models import Builder
@@ -66,9 +66,9 @@ def test_trim_gives_the_memory_back_and_the_model_still_works(tmp_path):
     model = kilnc.compile(b.model(b.ReduceSum(b.Softmax(b.Transpose(square), axis=0), keepdims=0)))
     model.save(path := tmp_path / "m.kiln")
     code = """if True:
-        import kilnc, numpy, pathlib, sys
+        import kilnc, numpy, psutil, sys
         model = kilnc.load(sys.argv[1])
-        resident = lambda: int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * 4096 / 1e6
+        resident = lambda: psutil.Process().memory_info().rss / 1e6
         run = lambda n: round(float(*model.run({"x": numpy.ones((n, 1), "f")}).values()))
         run(8)
         before = resident()

@@ -10,6 +10,8 @@ import threading
 
 import numpy as np
 
+from tests.support.systems import IS_WINDOWS
+
 VECTOR_INSTRUCTIONS = """
 define internal <16 x float> @flushed(<16 x float> %x) #0 {
   %bits = bitcast <16 x float> %x to <16 x i32>
@@ -195,7 +197,8 @@ def emulated(text):
     for name, callback in _CALLBACKS.items():
         address = ctypes.cast(callback, ctypes.c_void_p).value
         text = text.replace(
-            f"call void @llvm.x86.{name}", f"call void inttoptr (i64 {address} to ptr)"
+            f"call void @llvm.x86.{name}",
+            f"call {'win64cc' * IS_WINDOWS} void inttoptr (i64 {address} to ptr)",
         )
     text = re.sub(r"declare .* @llvm\.x86\.(avx512bf16|tile|ldtile|tdp).*", "", text)
     for name, form in INTEGER_DOTS.items():

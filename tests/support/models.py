@@ -1,6 +1,5 @@
 """Building small models, and running them where a stray read cannot go unnoticed."""
 
-import ctypes
 import itertools
 import mmap
 
@@ -10,6 +9,8 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import kilnc
+from kilnc.base.system import host
+from kilnc.base.system.interface import Access
 
 AWKWARD_SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 23, 31, 32, 33, 48, 61, 64, 67, 97]
 
@@ -81,10 +82,9 @@ def fenced(array, at_end=True):
     """A copy with an unreadable page right after it, or right before."""
     array, page = np.asarray(array), mmap.PAGESIZE
     inner = -(-array.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    memory = host.zero_pages(inner + 2 * page)
     for start in (0, inner + page):
-        address = ctypes.c_void_p(memory.ctypes.data + start)
-        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+        host.protect(memory.ctypes.data + start, page, Access.NONE)
     start = page + (inner - array.nbytes) * at_end
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array

@@ -67,13 +67,14 @@ def test_text_is_escaped_in_attributes_and_contents_but_markup_is_not():
 
 
 def test_the_page_stands_alone_and_names_stay_text(mixed):
-    check(Page(mixed.read_text()))
+    check(Page(mixed.read_text("utf-8")))
 
 
 @pytest.mark.skipif(not BROWSER, reason="Chromium is not installed")
 def test_a_browser_builds_the_same_page(mixed, tmp_path):
     flags = "headless disable-gpu disable-quic no-first-run disable-background-networking "
-    flags += "disable-component-update disable-sync dump-dom" + " no-sandbox" * (os.geteuid() == 0)
+    flags += "disable-component-update disable-sync dump-dom"
+    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
     line = [BROWSER, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}/user"]
     environment = os.environ | {"TMPDIR": "/tmp"}  # Its socket needs a short path.
     done = subprocess.run(
@@ -93,9 +94,9 @@ def test_tuning_curves_and_compression_error_show_where_they_exist(kilnc):
     records.add(Trial(*place, str(time), "", "ok", 1, time, "") for time in (1.5, 0.875, 7))
 
     kilnc("inspect int8.onnx --html a.html --original float.onnx --inputs in.npz --records db")
-    page = Page(Path("a.html").read_text())
+    page = Page(Path("a.html").read_text("utf-8"))
     assert {"tuning", "compression"} < set(page.values("id", "section"))
     assert "0.875" in page.text and re.search(r"headGemm\d\.\de[-+]0", page.text)
     kilnc("inspect int8.kiln --html b.html --records db")
-    assert re.search("0.875.*keeps only schedules", Path("b.html").read_text(), re.DOTALL)
+    assert re.search("0.875.*keeps only schedules", Path("b.html").read_text("utf-8"), re.DOTALL)
     assert "overwrite" in kilnc("inspect int8.kiln --html int8.kiln", status=2)

@@ -58,7 +58,7 @@ def test_a_schedule_that_no_longer_applies_is_passed_over(tmp_path):
 def test_export_and_merge(encoding, tmp_path):
     first, lines = database(tmp_path / "first", TRIAL, winner()), tmp_path / "lines"
     assert export_records(lines, first) == 2
-    lines.write_text(lines.read_text() + "\n", encoding, newline="\r\n")
+    lines.write_text(lines.read_text("utf-8") + "\n", encoding, newline="\r\n")
     for relative, added in ((0.95, 2), (0.5, 1)):
         other = database(tmp_path / str(relative), replace(winner(), relative=relative))
         assert (merge_records(lines, other), merge_records(lines, other)) == (added, 0)
@@ -78,7 +78,7 @@ def test_export_and_merge(encoding, tmp_path):
 )
 def test_a_bad_line_merges_nothing(old, new, message, tmp_path):
     export_records(lines := tmp_path / "lines", database(tmp_path / "first", TRIAL, winner()))
-    lines.write_text(lines.read_text().replace(old, new))
+    lines.write_text(lines.read_text("utf-8").replace(old, new))
     with pytest.raises(kilnc.RecordsError, match=message):
         merge_records(lines, tmp_path / "other")
     assert not (tmp_path / "other").exists()

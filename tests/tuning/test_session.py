@@ -1,7 +1,6 @@
 """Recording trials, resuming, and sharing a database."""
 
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -36,23 +35,34 @@ def test_failures_go_on_record_and_the_search_goes_on_and_resumes(tmp_path, monk
 def test_two_tuners_share_a_database_and_lose_nothing_when_stopped(tmp_path):
     (tmp_path / "m.onnx").write_bytes(encoder(1).SerializeToString())
     records = Records(tmp_path / "db")
-    line = "-m kilnc tune m.onnx --budget 600 --records db --seed"
-    # A shell's background jobs ignore Ctrl-C, and their children would inherit that.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    line = "tune m.onnx --budget 600 --records db --seed"
+    # Ctrl-C comes by way of a file, since Windows cannot send it to a single process.
+    program = """if True:
+        import os, signal, threading
+        from kilnc.tools.cli import main
+        def interrupt():
+            while not os.path.exists("stop"):
+                threading.Event().wait(0.05)
+            signal.raise_signal(signal.SIGINT)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Thread(target=interrupt, daemon=True).start()
+        main()
+    """
     tuners = [
         subprocess.Popen(
-            [sys.executable, *line.split(), seed], cwd=tmp_path, stderr=subprocess.PIPE
+            [sys.executable, "-c", program, *line.split(), seed],
+            cwd=tmp_path,
+            stderr=subprocess.PIPE,
         )
         for seed in "12"
     ]
-    signal.signal(signal.SIGINT, handler)
     try:
         while not records.path.exists() or len(seen := records.read(Trial)) < 8:
             assert all(tuner.poll() is None for tuner in tuners)
             time.sleep(0.1)
-        tuners[0].send_signal(signal.SIGINT)
         tuners[1].kill()
-        assert tuners[0].communicate(timeout=60)[1].endswith(b"Run again to resume.\n")
+        (tmp_path / "stop").touch()
+        assert tuners[0].communicate(timeout=60)[1].strip().endswith(b"Run again to resume.")
     finally:
         for tuner in tuners:
             tuner.kill()

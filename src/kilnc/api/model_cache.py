@@ -28,7 +28,7 @@ from kilnc.base.target import find_targets, host_features, host_processor
 from kilnc.compiler import cache
 from kilnc.runtime.models.loading import read_model
 from kilnc.runtime.models.model import Feeds, Model
-from kilnc.runtime.system.thread_pool import planned_threads
+from kilnc.runtime.native.thread_pool import planned_threads
 
 _SECTION = "models"
 # Bad arguments are for the compiler to explain.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
+
+from kilnc.base.system import host
 
 Lock = TypeVar("Lock", bound=AbstractContextManager[Any])
 
@@ -18,5 +19,5 @@ def fork_safe(lock: Lock) -> Lock:
     def release() -> None:
         lock.__exit__(None, None, None)
 
-    os.register_at_fork(before=lock.__enter__, after_in_parent=release, after_in_child=release)
+    host.at_fork(before=lock.__enter__, after_in_parent=release, after_in_child=release)
     return lock

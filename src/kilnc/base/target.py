@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
-import platform
-import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
 import llvmlite.binding as llvm
 
 from kilnc.base import dtypes
 from kilnc.base.dtypes import DType
 from kilnc.base.errors import UnsupportedError
+from kilnc.base.system import host
 
 CACHE_LINE = 64
 WORD = 4  # Bytes in a dot instruction's lane. Narrow elements share one.
@@ -150,10 +147,18 @@ class Target:
 
     @property
     def triple(self) -> str:
-        if self.architecture == NVPTX:
-            return f"{NVPTX}-nvidia-cuda"
-        system = llvm.get_process_triple().partition("-")[2]
-        return f"{self.architecture}-{system}"
+        """A CPU's names no system, so that LLVM calls only what every C library has."""
+        return f"{self.architecture}-{'nvidia-cuda' if self.architecture == NVPTX else 'none-elf'}"
+
+    @property
+    def llvm_features(self) -> str:
+        reserved = ["reserve-x18"] * (self.architecture == "aarch64")  # Apple and Windows own it.
+        return ",".join(f"+{feature}" for feature in (*self.features, *reserved))
+
+    @property
+    def attributes(self) -> str:
+        """Of every function. Without "no-builtins", LLVM turns short loops into calls of memcpy."""
+        return f'nounwind "no-builtins" {_STACK_RULES.get(self.architecture, "")}'
 
     def missing_features(self) -> list[str]:
         """What this machine lacks to run the target's code."""
@@ -198,8 +203,13 @@ _BFDOT = replace(_ON_BFLOAT16, name="bfdot")
 _NEON = Target(
     "aarch64", "aarch64", "generic", (), 16, 32, True, (), "neoverse-n1", 64 << 10, 1 << 20
 )
-# Where Linux reports each feature: an entry of the auxiliary vector, and a bit of it.
-ARM_FEATURES = {"dotprod": (16, 20), "bf16": (26, 14)}
+
+# The strictest system's, so that code runs on all. Windows commits a stack page by page, and may
+# overwrite what lies below the stack pointer. Apple's frame pointer must always be valid.
+_STACK_RULES = {
+    "x86_64": '"probe-stack"="inline-asm" noredzone',
+    "aarch64": '"probe-stack"="inline-asm" "frame-pointer"="reserved"',
+}
 
 NVPTX = "nvptx64"
 TF32 = "-tf32"  # After a GPU's name, it lets the tensor cores take float32 operands.
@@ -210,7 +220,6 @@ _CUDA = Target("cuda", NVPTX, "sm_80", ("ptx78",), 16, 255, True, (_MMA,))
 _CUDA = replace(_CUDA, gpu=Gpu(80, 108, 99 << 10))
 
 FAMILIES = ("x86-64", "aarch64")
-TILE_PERMISSION = 158, 0x1023, 18  # The system call: arch_prctl, to request, AMX's data.
 
 # The ISA levels, best first.
 LEVELS = (
@@ -251,30 +260,25 @@ def baseline(architecture: str) -> Target:
 
 @cache
 def host_architecture() -> str:
-    machine = platform.machine().lower()
-    return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
+    """Of this process, which may be emulated on another."""
+    name: str = llvm.get_process_triple().partition("-")[0]
+    return {"arm64": "aarch64"}.get(name, name)
 
 
 @cache
 def host_processor() -> str:
     """The CPU's model, as far as a virtual machine shows it."""
-    try:
-        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
-    except OSError:
-        lines = []
-    facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
-    numbers = ".".join(facts[key] for key in ("cpu family", "model", "CPU part") if key in facts)
-    return " ".join(filter(None, [facts.get("model name"), llvm.get_host_cpu_name(), numbers]))
+    name, model = host.processor()
+    return " ".join(filter(None, [name, llvm.get_host_cpu_name(), model]))
 
 
 @cache
 def host_features() -> frozenset[str]:
-    if (host_architecture(), sys.platform) == ("aarch64", "linux"):  # LLVM does not look for these.
-        read = ctypes.CDLL(None).getauxval
-        return frozenset(name for name, (at, bit) in ARM_FEATURES.items() if read(at) >> bit & 1)
+    if (reported := host.features(host_architecture())) is not None:
+        return reported
     try:
         return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
-    except RuntimeError:  # LLVM cannot probe every operating system.
+    except RuntimeError:  # LLVM cannot probe every architecture.
         return frozenset()
 
 
@@ -285,27 +289,7 @@ def missing_features(needed: tuple[str, ...]) -> list[str]:
     return missing
 
 
-@cache
-def _may_use_tiles() -> bool:
-    """Linux kills a process that touches AMX's registers without having asked for them."""
-    if sys.platform != "linux":
-        return False
-    return not ctypes.CDLL(None).syscall(*map(ctypes.c_long, TILE_PERMISSION))
-
-
-@cache
-def _host_caches() -> dict[str, int]:
-    sizes = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            level, kind, size = (
-                (folder / name).read_text().strip() for name in ("level", "type", "size")
-            )
-            if level in ("1", "2", "3") and kind != "Instruction":
-                sizes[f"level{level}_bytes"] = int(size.removesuffix("K")) << 10
-        except (OSError, ValueError):
-            continue
-    return sizes
+_may_use_tiles, _host_caches = cache(host.may_use_tiles), cache(host.cache_bytes)
 
 
 def find_target(name: str = "host", threads: int = 1, dots: Collection[DType] = ()) -> Target:
@@ -336,9 +320,9 @@ def find_target(name: str = "host", threads: int = 1, dots: Collection[DType] = 
         threads=threads,
         tune=(design := llvm.get_host_cpu_name()),
         core=_CORES.get(design, target.core),
-        level1_bytes=caches.get("level1_bytes") or target.level1_bytes,
-        level2_bytes=caches.get("level2_bytes") or target.level2_bytes,
-        level3_bytes=caches.get("level3_bytes") or target.level3_bytes,
+        level1_bytes=caches.get(1) or target.level1_bytes,
+        level2_bytes=caches.get(2) or target.level2_bytes,
+        level3_bytes=caches.get(3) or target.level3_bytes,
     )
 
 

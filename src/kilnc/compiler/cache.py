@@ -20,6 +20,7 @@ import platformdirs
 
 from kilnc.base.errors import KilnError
 from kilnc.base.files import replacing
+from kilnc.base.system import host
 
 SECTIONS = ("models", "kernels", "costs")
 
@@ -132,7 +133,7 @@ def _trim(limit: int) -> None:
         held = sorted(entries(), reverse=True)
         total = sum(entry.bytes for entry in held)
         while total > limit * _TRIMMED_TO:
-            (oldest := held.pop()).path.unlink(missing_ok=True)
+            host.remove((oldest := held.pop()).path)
             total -= oldest.bytes
 
 
@@ -140,7 +141,7 @@ def clear() -> int:
     """Returns the bytes freed."""
     try:
         for entry in (held := list(entries())):
-            entry.path.unlink(missing_ok=True)
+            host.remove(entry.path)
     except OSError as error:
         raise KilnError(f"Cannot clear {cache_folder()}: {error.strerror}.") from None
     return sum(entry.bytes for entry in held)

@@ -35,7 +35,7 @@ from kilnc.compiler.records import UNTUNED, RecordsPath, Winners
 from kilnc.runtime.arguments.pinned import Pinned, pinned_entries
 from kilnc.runtime.artifacts.manifest import Manifest, Metadata
 from kilnc.runtime.artifacts.variants import merge_variants
-from kilnc.runtime.system.thread_pool import planned_threads, thread_count
+from kilnc.runtime.native.thread_pool import planned_threads, thread_count
 
 _FAULTS = ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError
 

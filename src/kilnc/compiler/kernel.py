@@ -16,6 +16,7 @@ from kilnc.base import dims
 from kilnc.base.errors import ScheduleError, UnsupportedError
 from kilnc.base.locks import fork_safe
 from kilnc.base.progress import Progress
+from kilnc.base.system.forks import shared_among_forks
 from kilnc.base.target import Target, baseline
 from kilnc.compiler import cache as disk
 from kilnc.compiler import schedule
@@ -30,8 +31,7 @@ from kilnc.ir.layout import Layout
 from kilnc.runtime.gpu import device_for
 from kilnc.runtime.gpu.kernels import DeviceLauncher, LoadedKernel
 from kilnc.runtime.kernels.launcher import Launcher
-from kilnc.runtime.system.forks import shared_among_forks
-from kilnc.runtime.system.thread_pool import thread_count
+from kilnc.runtime.native.thread_pool import thread_count
 
 # Expressions are interned in one table, and LLVM runs on one thread at a time anyway.
 _lock = fork_safe(threading.RLock())

@@ -45,6 +45,9 @@ PRAGMA application_id = {_APPLICATION};
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
+# SQLite before 3.35 needs the columns that conflict to be named.
+_REPLACE_WINNER = """(cpu, threads, kernel)
+DO UPDATE SET schedule = excluded.schedule, relative = excluded.relative"""
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,8 @@ class Records:
     @contextmanager
     def _opened(self) -> Iterator[sqlite3.Connection]:
         try:
-            with closing(sqlite3.connect(self.path, _BUSY_TIMEOUT_SECONDS)) as database, database:
+            connection = sqlite3.connect(self.path, timeout=_BUSY_TIMEOUT_SECONDS)
+            with closing(connection) as database, database:
                 yield database
         except (sqlite3.Error, OSError, ValueError) as error:
             raise RecordsError(
@@ -145,14 +149,13 @@ class Records:
         """Adds atomically, and counts the new rows. The faster winner stays, unless `displace`."""
         with self._opened() as database:
             for row in rows:
-                values, conflict = astuple(row), "NOTHING"
+                values, conflict = astuple(row), "DO NOTHING"
                 if isinstance(row, Winner):
-                    conflict = "UPDATE SET schedule = excluded.schedule,"
-                    conflict += " relative = excluded.relative"
+                    conflict = _REPLACE_WINNER
                     conflict += "" if displace else " WHERE excluded.relative < relative"
                 marks = ", ".join("?" * len(values))
                 insert = f"INSERT INTO {TABLES[type(row)]} VALUES ({marks})"
-                database.execute(f"{insert} ON CONFLICT DO {conflict}", values)
+                database.execute(f"{insert} ON CONFLICT {conflict}", values)
             return database.total_changes
 
     def remove_winners(self, kernels: Iterable[str], cpu: str, threads: int) -> None:

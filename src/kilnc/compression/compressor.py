@@ -44,7 +44,7 @@ from kilnc.compression.search.mixed_precision import choose_float_nodes, sensiti
 from kilnc.compression.search.trials import best_trial, float_nodes
 from kilnc.compression.storage.checkpoints import Checkpoints
 from kilnc.compression.storage.plans import FORMAT, Plan, QuantizerPlan, check_against, read_plan
-from kilnc.runtime.system.thread_pool import thread_count
+from kilnc.runtime.native.thread_pool import thread_count
 
 
 def compress(

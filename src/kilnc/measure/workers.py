@@ -2,19 +2,27 @@
 
 from __future__ import annotations
 
+import faulthandler
 import os
-import signal
-import socket
+import pickle
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import IO, Any, TypeVar
+
+from kilnc.base.system import host
 
 Result = TypeVar("Result")
 
-_SERVE = "from kilnc.measure.workers import serve; serve()"
+# What a library prints must not reach the replies, not even as it is imported.
+_SERVE = f"""import os
+replies = os.fdopen(os.dup(1), "wb")
+os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+from {__name__} import serve
+serve(replies)"""
+_TIMED_OUT = "Timeout ("  # How the watchdog's report begins.
 
 
 class WorkerFailure(Exception):
@@ -32,39 +40,30 @@ class Worker:
         self._process: subprocess.Popen[bytes] | None = None
 
     def _start(self) -> subprocess.Popen[bytes]:
-        ours, theirs = socket.socketpair()
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
-        self._connection = Connection(ours.detach())
-        with theirs:  # In a session of its own, it does not get the terminal's Ctrl-C.
-            return subprocess.Popen(
-                [sys.executable, "-P", "-c", _SERVE],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
-                stderr=self._errors,
-                env=self._environment,
-                start_new_session=True,
-            )
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
+        return host.spawn([sys.executable, "-P", "-c", _SERVE], env=self._environment, **pipes)
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
         """Raises a `WorkerFailure` if the function raises, dies or takes longer than `seconds`."""
         process = self._process = self._process or self._start()
+        assert process.stdin and process.stdout
         try:
-            self._connection.send((seconds, function, arguments))
-            result: Result | WorkerFailure = self._connection.recv()
-        except (EOFError, OSError):
+            _send((seconds, function, arguments), process.stdin)
+            result: Result | WorkerFailure = pickle.load(process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
             result = self._cause_of_death(process.wait(), seconds)
             self.close()
         if isinstance(result, WorkerFailure):
             raise result
         return result
 
-    def _cause_of_death(self, code: int, seconds: float) -> WorkerFailure:
-        if code == -signal.SIGALRM:
-            return WorkerFailure("timeout", f"It took more than {seconds:.3g} s.")
+    def _cause_of_death(self, status: int, seconds: float) -> WorkerFailure:
         self._errors.seek(0)
-        last_line = self._errors.read().decode(errors="replace").strip().rpartition("\n")[2]
-        cause = signal.strsignal(-code) if code < 0 else f"Exit status {code}"
-        return WorkerFailure("crashed", f"{cause}. {last_line[-300:]}".strip())
+        if _TIMED_OUT in (errors := self._errors.read().decode(errors="replace")):
+            return WorkerFailure("timeout", f"It took more than {seconds:.3g} s.")
+        last_line = errors.strip().rpartition("\n")[2]
+        return WorkerFailure("crashed", f"{host.describe_exit(status)}. {last_line[-300:]}".strip())
 
     def interrupt(self) -> None:
         """Safe from any thread. A call that is under way fails."""
@@ -74,23 +73,23 @@ class Worker:
     def close(self) -> None:
         if process := self._process:
             self._process = None
-            process.kill()
-            process.wait()
-            self._connection.close()
-            self._errors.close()
+            with suppress(OSError), self._errors, process:  # A request may be left in its pipe.
+                process.kill()
 
 
-def serve() -> None:
-    """The alarm has no handler, so it ends native code too, also once the parent is gone."""
-    connection = Connection(sys.stdin.fileno())
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+def _send(message: object, pipe: IO[bytes]) -> None:
+    pipe.write(pickle.dumps(message))
+    pipe.flush()
+
+
+def serve(replies: IO[bytes]) -> None:
+    """The watchdog needs no GIL, so it ends native code too, also once the parent is gone."""
     while True:
-        seconds, function, arguments = connection.recv()
-        signal.setitimer(signal.ITIMER_REAL, seconds)
+        seconds, function, arguments = pickle.load(sys.stdin.buffer)
+        faulthandler.dump_traceback_later(seconds, exit=True)
         try:
             result = function(*arguments)
         except Exception as error:
             result = WorkerFailure("failed", f"{type(error).__name__}: {error}"[:300])
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        connection.send(result)
+        faulthandler.cancel_dump_traceback_later()
+        _send(result, replies)

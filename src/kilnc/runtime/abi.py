@@ -7,6 +7,7 @@
 A `Call` and the runtime's table are arrays of 64-bit words. Stored artifacts contain code that
 relies on their meaning, so a change needs a new `VERSION`, with the old one still honoured.
 Version 2 only adds words to both, so its pool also serves the code of version 1.
+Version 3 has the same words, but its code runs on any system: see `base/system/interface.py`.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from typing import Any
 
 from kilnc.base.dtypes import Array
 
-VERSION = 2
+VERSION = 3
 TABLE_REVISION = 3
 ENTRY_SYMBOL = "kilnc_run"
 TABLE_SYMBOL = "kilnc_runtime_v1"

@@ -12,7 +12,7 @@ import numpy as np
 from kilnc.base.dtypes import Array
 from kilnc.runtime import abi
 from kilnc.runtime.cancellation import Poll
-from kilnc.runtime.system.thread_pool import ThreadPool, available_processors
+from kilnc.runtime.native.thread_pool import ThreadPool, available_processors
 
 LARGE_BYTES = 1 << 25  # From here on, malloc maps new pages each time, which the system must zero.
 _MIN_TAKEN_BYTES = 1 << 20  # Below this, a copy is cheaper than a new block for the next call.

@@ -7,7 +7,6 @@ Python now and then, through `abi.Call.POLL`, and stops if that raises.
 from __future__ import annotations
 
 import ctypes
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from functools import partial
 from typing import Protocol
 
 from kilnc.base.errors import CancelledError
+from kilnc.base.system import host
 
 
 class Terminable(Protocol):
@@ -31,7 +31,7 @@ def _become_main_thread() -> None:
     _main_thread = threading.get_ident()
 
 
-os.register_at_fork(after_in_child=_become_main_thread)
+host.at_fork(after_in_child=_become_main_thread)
 
 
 @contextmanager

@@ -7,7 +7,6 @@ a while, the first in the queue starts anyway, so that short calls are not held 
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections import deque
@@ -15,10 +14,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
+from kilnc.base.system import host
 from kilnc.runtime import abi
 from kilnc.runtime.arena import Workspace
 from kilnc.runtime.cancellation import check_terminate
-from kilnc.runtime.system.memory import release_free_memory
 
 _WAIT_SECONDS = 0.1  # Between a waiting caller's checks.
 _MAX_WAITS = 3  # In which no call has ended.
@@ -115,7 +114,7 @@ class Workspaces:
             demand, workspace.call[_DEMAND] = workspace.call[_DEMAND], 0
             if workspace.largest_bytes() > max(2 * demand, _KEPT_BYTES):
                 self._drop(workspace)
-                release_free_memory()
+                host.release_free_memory()
         self._sweeper = None
         if any(x.largest_bytes() > _KEPT_BYTES for x in list(self._alive)):
             self._sweep_later()
@@ -126,4 +125,4 @@ def _after_fork() -> None:
         workspaces._forget_threads()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+host.at_fork(after_in_child=_after_fork)

@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from kilnc.base.system import host
+
 
 def launch(arguments: list[str], background: bool) -> NoReturn:
     """`arguments` are Python's. `startup/sitecustomize.py` does the rest."""
@@ -15,4 +17,4 @@ def launch(arguments: list[str], background: bool) -> NoReturn:
         "PYTHONPATH": os.pathsep.join(paths),
         "KILNC_EXEC": "background" if background else "foreground",
     }
-    os.execve(sys.executable, [sys.executable, *arguments], environment)
+    host.become([sys.executable, *arguments], environment)

@@ -32,7 +32,7 @@ from kilnc.partition.specialization import SpecializingModel, needs_values_messa
 from kilnc.runtime import Model, NativeModel
 from kilnc.runtime.backends import NATIVE
 from kilnc.runtime.models.model import Feeds
-from kilnc.runtime.system.thread_pool import thread_count
+from kilnc.runtime.native.thread_pool import thread_count
 from kilnc.tuning.cost_model.boosted_trees import CostModel
 from kilnc.tuning.measurement.model_timer import Build, compare, is_faster, ratios, time_builds
 from kilnc.tuning.results import KernelGain, Tuned

@@ -69,7 +69,7 @@ def main():
     if wrong := [name for name, result in native.items() if result == "wrong"]:
         print("Wrong:", *wrong)
     if arguments.update:
-        others = set(REFUSED.read_text().split()) - set(native) if wanted else set()
+        others = set(REFUSED.read_text("utf-8").split()) - set(native) if wanted else set()
         names = sorted(others | {case.name for case in refused})
         REFUSED.write_text("".join(f"{name}\n" for name in names))
 

@@ -29,7 +29,7 @@ def page():
         textwrap.fill(f"{title}: {', '.join(f'`{name}`' for name in sorted(names))}.", 100)
         for title, names in lists.items()
     )
-    text = PAGE.read_text()
+    text = PAGE.read_text("utf-8")
     lists_text = "\n\n".join(paragraphs)
     return f"{text.partition(START)[0]}{START}\n{lists_text}\n{END}{text.partition(END)[2]}"
 

@@ -13,7 +13,7 @@ PARTS = 8
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_no_answer_is_wrong_and_no_pass_is_lost(part):
-    refused, total = set(REFUSED.read_text().split()), len(cases())
+    refused, total = set(REFUSED.read_text("utf-8").split()), len(cases())
     unexpected = {}
     for case in cases()[total * part // PARTS : total * (part + 1) // PARTS]:
         result, detail = outcome(case)

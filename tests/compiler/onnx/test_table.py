@@ -19,11 +19,11 @@ def test_every_operator_has_a_test():
         if hasattr(module, "CASES"):
             tested |= {case.id for case in module.CASES}
         else:
-            names = re.findall(r"""(?:\bb\.|\(")(\w+)""", path.read_text())
+            names = re.findall(r"""(?:\bb\.|\(")(\w+)""", path.read_text("utf-8"))
             tested |= {"com.microsoft." * ("contrib" in parts) + name for name in names}
     assert set(TABLE) - tested == set(), "Add a case in tests/compiler/onnx/operators/."
 
 
 def test_the_manual_lists_the_operators():
     remedy = "Run `python -m tests.compiler.onnx.operator_list`."
-    assert operator_list.PAGE.read_text() == operator_list.page(), remedy
+    assert operator_list.PAGE.read_text("utf-8") == operator_list.page(), remedy

@@ -202,4 +202,4 @@ def test_every_command_takes_a_folder(command, tmp_path):
     assert "On made-up inputs" in run("bench small.kiln --rounds 1")
     for flags, origin in (data, "inputs from photos"), ("", "made-up inputs"):
         run(f"inspect small.onnx --html page.html --original m.onnx {flags}")
-        assert (tmp_path / "page.html").read_text().count(f"on {origin}") == 2
+        assert (tmp_path / "page.html").read_text("utf-8").count(f"on {origin}") == 2

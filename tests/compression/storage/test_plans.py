@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The compressed model's outputs")
 def test_a_saved_plan_gives_the_same_model_and_can_be_edited(compressed, tmp_path):
     compressed.save_plan(path := tmp_path / "plan.json")
     assert kilnc.compress(RESNET, plan=path).model == compressed.model
-    plan = json.loads(path.read_text())
+    plan = json.loads(path.read_text("utf-8"))
     del plan["quantizer"]["nodes"]["head"]
     plan["quantizer"]["nodes"]["stem"]["tensors"]["image"]["scale"] = 0.125
     graph = kilnc.compress(RESNET, plan=plan).model.graph
@@ -56,7 +56,7 @@ def test_a_plan_prunes_and_quantizes_again_and_can_be_edited(tmp_path):
     assert [row["stage"] for row in result.report["stages"]] == ["pruned", "quantized"]
     result.save_plan(tmp_path / "plan.json")
     assert kilnc.compress(proto, data, plan=tmp_path / "plan.json").model == result.model
-    plan = json.loads((tmp_path / "plan.json").read_text())
+    plan = json.loads((tmp_path / "plan.json").read_text("utf-8"))
     del plan["quantizer"]
     plan["pruner"]["groups"]["narrow"]["kept"] = [0, 7]
     with pytest.warns(kilnc.KilnWarning, match="not refitted"):

@@ -57,5 +57,6 @@ def test_a_loaded_model_can_be_saved_over_its_own_file(saved, tmp_path):
 def test_saving_over_a_file_keeps_its_mode(saved, tmp_path, mode):
     (path := tmp_path / "model.kiln").touch()
     path.chmod(mode)
+    mode = path.stat().st_mode & 0o777  # Windows keeps only whether it is read-only.
     kilnc.load(saved).save(path)
     assert (path.stat().st_mode & 0o777, path.read_bytes()) == (mode, saved.read_bytes())

@@ -5,9 +5,9 @@ from tests.support.processes import python
 
 def test_loading_imports_neither_onnx_nor_the_compiler_and_maps_the_weights(saved):
     code = """if True:
-        import kilnc, sys
+        import kilnc, mmap, sys
         model = kilnc.load(sys.argv[1])
-        assert sys.argv[1] in open("/proc/self/maps").read()
+        assert all(isinstance(section.obj, mmap.mmap) for section in model.artifact.sections)
         packages = {name.split(".")[1] for name in sys.modules if name.startswith("kilnc.")}
         print(*sorted(packages), "onnx" in sys.modules)
     """

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import kilnc
-from kilnc.runtime.system import thread_pool
+from kilnc.runtime.native import thread_pool
 from tests.runtime.conftest import output
 from tests.support.networks import tokens
 

@@ -46,4 +46,4 @@ def test_every_command_takes_a_table_and_says_where_its_inputs_came_from(kilnc, 
         assert "inputs from a.csv" in kilnc(f"{command} {data}")
         assert "made-up inputs" in kilnc(command)
     kilnc("inspect m.onnx --html page.html")
-    assert "made-up inputs" in (tmp_path / "page.html").read_text()
+    assert "made-up inputs" in (tmp_path / "page.html").read_text("utf-8")

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.support.sessions import SCALED, saved
+from tests.support.systems import IS_WINDOWS
 
 EXEC = ["-m", "kilnc", "exec"]
 
@@ -30,7 +31,11 @@ def run(folder, *arguments):
     [
         (["app.py"], "sys.exit(7)", 7),
         (["-m", "app"], "raise KeyError(1)", 1),
-        (["app.py"], "signal.raise_signal(signal.SIGINT)", -signal.SIGINT),
+        (
+            ["app.py"],
+            "signal.raise_signal(signal.SIGINT)",
+            0xC000013A if IS_WINDOWS else -signal.SIGINT,
+        ),
     ],
 )
 def test_a_program_sees_no_difference(program, end, status, tmp_path):

@@ -1,7 +1,6 @@
 """`kilnc compile` when it is killed, or the disk is full."""
 
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -13,6 +12,7 @@ import kilnc
 from tests.support.models import assert_close, reference
 from tests.support.networks import encoder, tokens
 from tests.support.processes import python
+from tests.support.systems import KILLED
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +41,7 @@ def test_a_killed_compile_harms_neither_its_output_nor_two_that_follow_at_once(p
         time.sleep(0.005)
     victim.kill()
     victim.communicate()
-    assert (
-        victim.returncode == -signal.SIGKILL and (tmp_path / "m.kiln").read_bytes() == b"precious"
-    )
+    assert victim.returncode == KILLED and (tmp_path / "m.kiln").read_bytes() == b"precious"
     both = [compiling(path, tmp_path) for _ in range(2)]
     assert [(one.communicate()[1], one.returncode) for one in both] == [("", 0)] * 2
     assert_right(path, tmp_path)
@@ -51,10 +49,18 @@ def test_a_killed_compile_harms_neither_its_output_nor_two_that_follow_at_once(p
 
 def test_a_full_disk_leaves_no_half_written_file(path, tmp_path):
     code = """if True:
-        import os, resource, sys
+        import errno, io, os, pathlib, sys
         from kilnc.tools.cli import main
         os.environ["KILNC_CACHE_DIR"] = sys.argv[2] + "/cache"
-        resource.setrlimit(resource.RLIMIT_FSIZE, (2500, 2500))
+        class Small(io.FileIO):
+            def write(self, data):
+                if super().write(data[: 2500 - self.tell()]) < len(data):
+                    raise OSError(errno.ENOSPC, "No space left")
+                return len(data)
+        opens = pathlib.Path.open
+        pathlib.Path.open = lambda path, mode="r", *rest, **options: (
+            Small(path, "x") if mode == "xb" else opens(path, mode, *rest, **options)
+        )
         sys.stderr = sys.stdout
         try:
             main(["compile", sys.argv[1], "-o", sys.argv[2] + "/m.kiln", "--shape", "mask=2x9"])
@@ -62,7 +68,7 @@ def test_a_full_disk_leaves_no_half_written_file(path, tmp_path):
             print(end.code)
     """
     (tmp_path / "m.kiln").write_bytes(b"precious")
-    assert python(code, path, tmp_path).endswith("m.kiln: File too large.\n2")
+    assert python(code, path, tmp_path).endswith("m.kiln: No space left.\n2")
     assert (tmp_path / "m.kiln").read_bytes() == b"precious" and not list(tmp_path.rglob("*.part"))
     assert compiling(path, tmp_path).communicate()[1] == ""
     assert_right(path, tmp_path)

@@ -1,12 +1,12 @@
 """On a real Dask cluster, which these tests start on the loopback interface."""
 
 import os
-import signal
 import socket
 import threading
 from contextlib import closing
 
 import distributed
+import psutil
 import pytest
 
 import kilnc
@@ -41,7 +41,7 @@ def test_the_share_of_a_worker_that_is_killed_is_measured_by_another(client):
     victim = next(iter(client.run(os.getpid).values()))
     with closing(cluster.Cluster(client.scheduler.address, task.target)) as measurer:
         assert measurer.machines == 2
-        (killer := threading.Timer(0.3, os.kill, [victim, signal.SIGKILL])).start()
+        (killer := threading.Timer(0.3, psutil.Process(victim).kill)).start()
         results = list(measurer.measure(task.pickled, schedules))
         assert killer.finished.is_set()
     assert sorted(schedule for schedule, _ in results) == sorted(schedules)

@@ -11,12 +11,12 @@ from kilnc.api.c_export.header import format_header
 from kilnc.api.c_export.interface import Interface
 from kilnc.api.c_export.library import emit_library, entry_symbol
 from kilnc.api.c_export.linker import find_linker, link
+from kilnc.api.c_export.linux import DETECTABLE, system_functions
 from kilnc.api.c_export.weights import WeightsFile
 from kilnc.base.errors import ArtifactError, UnsupportedError
 from kilnc.base.files import replacing
 from kilnc.base.target import baseline, host_architecture
 from kilnc.compiler.codegen import machine
-from kilnc.compiler.codegen.cpu_detection import DETECTABLE
 from kilnc.compiler.kernel import compiling, runtime_code
 from kilnc.runtime import Model, NativeModel, abi
 from kilnc.runtime.artifacts.container import as_path
@@ -26,7 +26,7 @@ _SYSTEM_LIBRARIES = ("c", "m", "dl", "rt", "pthread", "gcc", "gcc_s")
 
 
 def export(model: Model, folder: str | os.PathLike[str], name: str = "model") -> list[Path]:
-    """Write `model.h`, `libmodel.so` and `model.weights`, for programs without Python.
+    """Write `model.h`, `libmodel.so` and `model.weights`, for Linux programs without Python.
 
     Args:
         model: From `compile` or `load`. All of it must be native code.
@@ -46,6 +46,7 @@ def export(model: Model, folder: str | os.PathLike[str], name: str = "model") ->
         target = baseline(architecture)
         objects = [machine.object_code(emit_library(interface, weights, target), target)]
         objects.append(runtime_code(architecture))  # The artifact's own pool may be older.
+        objects.append(system_functions(architecture))
     for number, variant in enumerate(variants):
         old, new = (f"{symbol}\0".encode() for symbol in (abi.ENTRY_SYMBOL, entry_symbol(number)))
         objects.append(bytes(sections[variant["driver"]]).replace(old, new))

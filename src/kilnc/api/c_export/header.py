@@ -19,7 +19,7 @@ def format_header(interface: Interface) -> str:
     manifest, prefix = interface.manifest, interface.name.upper()
     inputs, outputs = list(interface.inputs.values()), list(interface.outputs.values())
     statuses = (f"/* {text} */\n    {prefix}_{x.name} = {x}" for x, text in STATUS_TEXTS.items())
-    template = Template(files(__package__).joinpath("header.h.in").read_text())
+    template = Template(files(__package__).joinpath("header.h.in").read_text("utf-8"))
     return template.substitute(
         name=interface.name,
         NAME=prefix,

@@ -6,21 +6,19 @@ the arrays that the call points to.
 
 from __future__ import annotations
 
-import mmap
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 from typing import Any
 
+from kilnc.api.c_export import linux
 from kilnc.api.c_export.calls import runtime_function, size_evaluator
 from kilnc.api.c_export.interface import STATUS_TEXTS, Interface, Status
 from kilnc.api.c_export.state import StateEmitter
 from kilnc.api.c_export.weights import MAGIC, VERSION, WeightsFile
 from kilnc.base import dims, dtypes
 from kilnc.base.target import Target
-from kilnc.compiler.codegen import cpu_detection
 from kilnc.compiler.codegen.builder import Builder, Module, Value
 from kilnc.compiler.codegen.machine import new_module
 from kilnc.runtime import abi
@@ -59,9 +57,9 @@ def emit_library(interface: Interface, weights: WeightsFile, target: Target) -> 
     ]
     for number, variant in enumerate(interface.variants):
         with module.function(f"runs_{number}", "i1", []) as builder:
-            cpu_detection.emit_has_features(builder, variant["features"])
+            linux.emit_has_features(builder, variant["features"])
     with module.function("processors", "i64", ["i64"]) as builder:
-        cpu_detection.emit_cpu_count(builder)
+        linux.emit_cpu_count(builder)
     with module.function("watch_forks", "void", []) as builder:
         null, forget = (
             builder.constant(0, "ptr"),
@@ -156,14 +154,10 @@ class _LibraryEmitter:
         _return(builder, Status.UNSUPPORTED_CPU)
 
     def _map_weights(self, builder: Builder, path: Value, variant: VariantEntry) -> Value:
-        zero, block = builder.constant(0, "i32"), self.weights.blocks[variant["weights"]]
+        block = self.weights.blocks[variant["weights"]]
         file = builder.call("@fopen", "ptr", [path, builder.c_string("re")])
         _return_if(builder, file.equals(0), Status.BAD_WEIGHTS)
-        descriptor = builder.call("@fileno", "i32", [file])
-        length = builder.call("@lseek", "i64", [descriptor, 0, zero + os.SEEK_END])
-        where = builder.constant(0, "ptr"), self.weights.bytes
-        how = zero + mmap.PROT_READ, zero + mmap.MAP_PRIVATE
-        mapping = builder.call("@mmap", "ptr", [*where, *how, descriptor, 0])
+        mapping, length = linux.map_file(builder, file, self.weights.bytes)
         builder.call("@fclose", "i32", [file])
         _return_if(builder, mapping.to("ptrtoint", "i64").equals(-1), Status.BAD_WEIGHTS)
 

@@ -10,14 +10,13 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+from kilnc.api.c_export.linux import usual_compilers
 from kilnc.base.errors import ArtifactError
-from kilnc.base.target import host_architecture
 
 
 def find_linker(architecture: str) -> list[str]:
     """The command of a C compiler, used only to link, because it knows where libc is."""
-    is_native = architecture == host_architecture()
-    defaults = ["cc", "gcc", "clang"] if is_native else [f"{architecture}-linux-gnu-gcc"]
+    defaults = usual_compilers(architecture)
     try:
         chosen = shlex.split(os.environ.get("CC", ""))
     except ValueError as error:
@@ -26,7 +25,7 @@ def find_linker(architecture: str) -> list[str]:
         if shutil.which(command[0]):
             return command
     raise ArtifactError(
-        f"Exporting needs a linker, and {(chosen or defaults)[0]} is not installed. "
+        f"Exporting needs a linker for Linux, and {(chosen or defaults)[0]} is not installed. "
         "Install it, or name another C compiler in the environment variable CC."
     )
 

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 from kilnc.api.onnxruntime.overrides import Overrides
 from kilnc.base.errors import BackendError, KilnError, KilnWarning, unknown
-from kilnc.runtime.system.thread_pool import thread_count
+from kilnc.runtime.native.thread_pool import thread_count
 
 CPU = "CPUExecutionProvider"
 

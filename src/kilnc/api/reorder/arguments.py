@@ -19,7 +19,7 @@ from kilnc.ir.layout import ELEMENTS, MAX_AXES, Element, Groups, Layout, Tag, re
 from kilnc.runtime.arguments.inputs import untyped_view
 from kilnc.runtime.gpu import Device, DeviceArray, borrow
 from kilnc.runtime.gpu.arrays import AnyArray
-from kilnc.runtime.system.memory import aligned_bytes
+from kilnc.runtime.native.memory import aligned_bytes
 
 _MAX_ELEMENTS = 1 << 56  # So that offsets in bytes cannot overflow.
 

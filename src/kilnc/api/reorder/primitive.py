@@ -17,7 +17,7 @@ from kilnc.compiler.standalone.prepare import kernel_target
 from kilnc.ir.layout import FACTORS, Conversion, Groups, parse_oflag
 from kilnc.runtime.gpu import device_for
 from kilnc.runtime.gpu.arrays import AnyArray, clear, may_overlap
-from kilnc.runtime.system.thread_pool import thread_count
+from kilnc.runtime.native.thread_pool import thread_count
 
 _MAX_CACHED_SHAPES = 256
 

@@ -12,10 +12,10 @@ from kilnc.base.dims import Dim
 from kilnc.base.target import Target
 from kilnc.compiler import costs
 from kilnc.compiler.codegen.amx import AmxEmitter
+from kilnc.compiler.codegen.architectures import floating_point_mode
 from kilnc.compiler.codegen.builder import Builder, Module, Value
 from kilnc.compiler.codegen.conversions import register_type
 from kilnc.compiler.codegen.machine import new_module
-from kilnc.compiler.codegen.platforms import floating_point_mode
 from kilnc.compiler.codegen.statements import StatementEmitter
 from kilnc.ir.loops import Function, ir
 from kilnc.ir.loops.ir import Block, Buffer, Scope

@@ -15,13 +15,12 @@ from kilnc.compiler.codegen.builder import Module
 
 def new_module(target: Target) -> Module:
     if target.gpu:
-        return Module(target, 'nounwind "no-builtins"')
-    # Without the widths, LLVM may split 512-bit vectors in two. Without "no-builtins", it turns
-    # short loops into calls of memset and memcpy.
+        return Module(target, target.attributes)
+    # Without the widths, LLVM may split 512-bit vectors in two.
     bits = target.vector_bytes * 8
     return Module(
         target,
-        f'nounwind "no-builtins" "tune-cpu"="{target.tune}" '
+        f'{target.attributes} "tune-cpu"="{target.tune}" '
         f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"',
     )
 
@@ -36,11 +35,11 @@ def _start_llvm() -> None:
 
 
 @cache
-def _machine(triple: str, cpu: str, features: tuple[str, ...], opt_level: int) -> Any:
+def _machine(triple: str, cpu: str, features: str, opt_level: int) -> Any:
     _start_llvm()
     return llvm.Target.from_triple(triple).create_target_machine(
         cpu=cpu,
-        features=",".join(f"+{feature}" for feature in features),
+        features=features,
         opt=opt_level,
         reloc="pic",
         codemodel="small",
@@ -56,7 +55,7 @@ class _PassManager(llvm.ModulePassManager):  # type: ignore[misc]
 
 @contextmanager
 def _prepared(module: Module, target: Target, optimize: bool) -> Iterator[tuple[Any, Any]]:
-    machine = _machine(target.triple, target.cpu, target.features, 2 if optimize else 0)
+    machine = _machine(target.triple, target.cpu, target.llvm_features, 2 if optimize else 0)
     # A context keeps every constant and type that it has seen, so each module has its own.
     with llvm.create_context() as context, llvm.parse_assembly(str(module), context) as parsed:
         parsed.triple, parsed.data_layout = target.triple, str(machine.target_data)

@@ -27,7 +27,7 @@ from kilnc.compiler.standalone.write_requests import (
     for_each_output,
 )
 from kilnc.runtime.artifacts.manifest import ArgumentEntry, CallableEntry, RequirementEntry
-from kilnc.runtime.system.thread_pool import thread_count
+from kilnc.runtime.native.thread_pool import thread_count
 
 
 def kernel_target(name: str, threads: int | None) -> Target:

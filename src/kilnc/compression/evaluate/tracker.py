@@ -29,7 +29,7 @@ from kilnc.compression.data.signature import Signature
 from kilnc.compression.graph.execution import Probe
 from kilnc.compression.graph.network import Network
 from kilnc.measure import accuracy
-from kilnc.runtime.system.thread_pool import thread_count
+from kilnc.runtime.native.thread_pool import thread_count
 
 _PAIRS = (("compressed", "original"), ("compiled", "original"), ("compiled", "compressed"))
 

@@ -15,8 +15,8 @@ import xxhash
 
 from kilnc.base.errors import ArtifactError
 from kilnc.base.files import replacing
+from kilnc.base.system import host
 from kilnc.runtime.artifacts.manifest import LibraryManifest, Manifest
-from kilnc.runtime.system.memory import evict, map_file
 
 _HEADER = struct.Struct("<8sQQQ")  # Magic, version, and the index's length and checksum.
 _PAGE = 1 << 16  # The largest page size in use.
@@ -82,7 +82,7 @@ def write_artifact(
 def read_artifact(path: Path, kind: Format[Contents]) -> Artifact[Contents]:
     """Verifies every checksum. The sections are views of the mapped file."""
     try:
-        mapping = map_file(path)
+        mapping = host.map_file(path)
     except OSError as error:
         raise ArtifactError(f"Cannot read {path}: {error.strerror}.") from None
 
@@ -130,5 +130,5 @@ def _checksum(mapping: mmap.mmap, start: int, end: int) -> str:
     for first in range(start, end, _CHECKSUM_CHUNK):
         last = min(first + _CHECKSUM_CHUNK, end)
         digest.update(memoryview(mapping)[first:last])
-        evict(mapping, first, last)
+        host.evict(mapping, first, last)
     return digest.hexdigest()

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import TypeVar
 
 import xxhash
 
 from kilnc.base import target
+from kilnc.base.system import host
 from kilnc.runtime import abi
 from kilnc.runtime.artifacts.container import Artifact
 from kilnc.runtime.artifacts.manifest import Manifest, PlatformEntry, VariantEntry
 
 Variant = TypeVar("Variant", bound=PlatformEntry)
 
+_ANY_SYSTEM = "any"  # Before ABI 3, code was for the system that compiled it.
+
 
 def platform_entry(built_for: target.Target, runtime: int) -> PlatformEntry:
     entry = PlatformEntry(
         target=built_for.name,
         architecture=built_for.architecture,
-        system=sys.platform,
+        system=_ANY_SYSTEM,
         features=list(built_for.features),
         abi=abi.VERSION,
         runtime=runtime,
@@ -38,13 +40,17 @@ def choose_variant(variants: Sequence[Variant]) -> tuple[Variant, str | None]:
 
 def _obstacle(code: PlatformEntry) -> str | None:
     """The rest of a sentence whose subject is the file or the model."""
-    built, here = (code["architecture"], code["system"]), (target.host_architecture(), sys.platform)
     if code["abi"] not in range(1, abi.VERSION + 1):
         return f"needs runtime ABI {code['abi']}, but this kilnc has {abi.VERSION}. Upgrade kilnc."
     if code["architecture"] == target.NVPTX:  # `find_device` checks the GPU later.
         return None
-    if built != here:
-        return f"was compiled for {' '.join(built)}, not {' '.join(here)}. Recompile it here."
+    if code["architecture"] != (here := target.host_architecture()):
+        return f"was compiled for {code['architecture']}, not {here}. Recompile it here."
+    if code["system"] not in (_ANY_SYSTEM, host.name):
+        return (
+            f"was compiled by an older kilnc for {code['system']} alone, and this is {host.name}. "
+            "Recompile it: new files run on every system."
+        )
     if missing := target.missing_features(tuple(code["features"])):
         return (
             f"was compiled for {code['target']}, and this CPU lacks {', '.join(missing)}. "

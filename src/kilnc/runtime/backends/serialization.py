@@ -32,6 +32,6 @@ def readable(model: onnx.ModelProto) -> Iterator[bytes | str]:
     if sum(tensor.ByteSize() for tensor in model.graph.initializer) < _MAX_WEIGHT_BYTES:
         yield model.SerializeToString()
         return
-    with tempfile.TemporaryDirectory(prefix="kilnc-") as folder:
+    with tempfile.TemporaryDirectory(prefix="kilnc-", ignore_cleanup_errors=True) as folder:
         onnx.save(model, path := str(Path(folder, "model.onnx")), save_as_external_data=True)
         yield path

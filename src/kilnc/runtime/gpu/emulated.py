@@ -17,11 +17,11 @@ from kilnc.base.locks import fork_safe
 from kilnc.base.target import GPUS
 from kilnc.runtime import abi
 from kilnc.runtime.gpu.device import Device, Launch, Memory
-from kilnc.runtime.system.loader import Library
-from kilnc.runtime.system.memory import fits_in_memory, map_guarded
+from kilnc.runtime.native.loader import Library, function_at
+from kilnc.runtime.native.memory import fits_in_memory, map_guarded
 
 _ALIGNMENT = 16
-_Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_int64] * 3)
+_ENTRY = ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_int64] * 3
 _FAILURES = {
     abi.Emulated.DIVERGED: "a block's threads do not all reach the same barrier or shuffle",
     abi.Emulated.MISALIGNED: "a memory access is misaligned",
@@ -50,7 +50,7 @@ class EmulatedDevice(Device):
 
     def load(self, code: bytes, names: Sequence[str]) -> list[Any]:
         library = Library([code], *names) if names else None
-        return [(_Entry(library.address_of(name)), library) for name in names if library]
+        return [(function_at(library.symbols[name], *_ENTRY), library) for name in names if library]
 
     def copy(self, destination: int, source: int, size: int) -> None:
         ctypes.memmove(destination, source, size)

@@ -8,8 +8,8 @@ from kilnc.base.errors import InputError
 from kilnc.runtime import abi
 from kilnc.runtime.arena import Workspace
 from kilnc.runtime.arguments.inputs import out_of_range
-from kilnc.runtime.system.loader import Library
-from kilnc.runtime.system.thread_pool import ThreadPool, start_pool
+from kilnc.runtime.native.loader import Library, function_at
+from kilnc.runtime.native.thread_pool import ThreadPool, start_pool
 
 _MAX_KEPT_BYTES = 1 << 28  # Larger scratch memory is freed after the call.
 _THREADS, _FAULT = int(abi.Call.THREADS), int(abi.Call.FAULT)  # Enum lookups are slow.
@@ -30,8 +30,7 @@ class Launcher:
         self._pool, self._threads = start_pool(runtime_code, version), threads
         self._idle = _idle.setdefault(self._pool, [])
         self._library = Library([code], symbol)
-        prototype = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_char_p)
-        self._function = prototype(self._library.address)
+        self._function = function_at(self._library.address, None, ctypes.c_int64, ctypes.c_char_p)
 
     def launch(self, arguments: bytes, scratch_bytes: int, threads: int = 0) -> None:
         """`arguments` are the words that `abi` describes. `threads` overrides the default."""

@@ -22,7 +22,7 @@ from kilnc.runtime.artifacts.manifest import (
 from kilnc.runtime.artifacts.variants import choose_variant
 from kilnc.runtime.kernels.kernel import NativeKernel
 from kilnc.runtime.kernels.launcher import Launcher
-from kilnc.runtime.system.thread_pool import thread_count
+from kilnc.runtime.native.thread_pool import thread_count
 
 _MAX_DISPATCHES = 1024
 

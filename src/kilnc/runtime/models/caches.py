@@ -25,7 +25,7 @@ from kilnc.runtime.artifacts.manifest import (
 )
 from kilnc.runtime.models.model import Feeds, NativeModel
 from kilnc.runtime.models.streams import Stream, along
-from kilnc.runtime.system.memory import zero_pages
+from kilnc.runtime.native.memory import zero_pages
 
 Result = TypeVar("Result")
 

@@ -10,7 +10,7 @@ from kilnc.runtime.artifacts.container import MODEL, Artifact, as_path, read_art
 from kilnc.runtime.artifacts.manifest import Manifest
 from kilnc.runtime.models.caches import CachingModel
 from kilnc.runtime.models.model import Model, NativeModel
-from kilnc.runtime.system.thread_pool import thread_count
+from kilnc.runtime.native.thread_pool import thread_count
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:

@@ -20,6 +20,7 @@ import numpy as np
 from kilnc.base import dims
 from kilnc.base.dtypes import Array
 from kilnc.base.errors import ArtifactError, InputError
+from kilnc.base.system import host
 from kilnc.runtime import abi
 from kilnc.runtime.abi import address_of
 from kilnc.runtime.arena import LARGE_BYTES, Workspace, words
@@ -45,9 +46,8 @@ from kilnc.runtime.artifacts.variants import choose_variant
 from kilnc.runtime.cancellation import may_be_cancelled
 from kilnc.runtime.models.streams import Feeds as Feeds
 from kilnc.runtime.models.streams import Stream
-from kilnc.runtime.system.loader import Library
-from kilnc.runtime.system.memory import release_free_memory
-from kilnc.runtime.system.thread_pool import available_processors, start_pool, thread_count
+from kilnc.runtime.native.loader import Library, function_at
+from kilnc.runtime.native.thread_pool import available_processors, start_pool, thread_count
 from kilnc.runtime.workspaces import Workspaces
 
 # What input shapes determine: dynamic dimensions, and output shapes that do not depend on data.
@@ -116,7 +116,7 @@ class Model(ABC):
     def trim(self) -> None:
         """Give idle working memory back to the system. Calls in progress keep theirs."""
         self._drop_idle_memory()
-        release_free_memory()
+        host.release_free_memory()
 
     def _drop_idle_memory(self) -> None:
         for part in *self._parts(), *(self._recompiler.compiled() if self._recompiler else ()):
@@ -199,7 +199,7 @@ class NativeModel(Model):
             code = [self.variant["driver"], *(kernel["code"] for kernel in self.variant["kernels"])]
             self._pool = start_pool(bytes(sections[self.variant["runtime"]]), self.variant["abi"])
             self._library = Library((bytes(sections[at]) for at in code), abi.ENTRY_SYMBOL)
-            self._entry = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)(self._library.address)
+            self._entry = function_at(self._library.address, ctypes.c_int32, ctypes.c_int64)
 
     @property
     def natives(self) -> list[NativeModel]:

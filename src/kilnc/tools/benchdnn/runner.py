@@ -12,10 +12,10 @@ import numpy as np
 from kilnc.api.reorder import Reorder, compile_reorders
 from kilnc.base.dtypes import Array
 from kilnc.base.errors import DeviceError, KilnError, UnsupportedError
+from kilnc.base.system import host
 from kilnc.base.target import host_architecture, host_features
 from kilnc.measure.timer import sample, time_once
-from kilnc.runtime.system.cgroups import available_bytes
-from kilnc.runtime.system.memory import aligned_bytes
+from kilnc.runtime.native.memory import aligned_bytes
 from kilnc.tools.benchdnn import reference
 from kilnc.tools.benchdnn.engines import download, open_device, target_of, upload
 from kilnc.tools.benchdnn.inputs import inputs_for
@@ -83,7 +83,7 @@ def _skip_reason(test: Test) -> Result | None:
     source, destination = Memory.of(problem)
     needed = 3 * (source.bytes + destination.bytes) + _REFERENCE_BYTES * problem.elements
     is_checked = settings.mem_check and settings.mode != "I" and needed > 1 << 24
-    if needed > (available := available_bytes() if is_checked else 1 << 56):
+    if needed > (available := host.available_bytes() if is_checked else 1 << 56):
         detail = f"needs {needed / 1e9:.4g} GB of memory, but {available / 1e9:.3g} GB is free."
         return Result("SKIPPED", "Not enough RAM", detail)
     return None

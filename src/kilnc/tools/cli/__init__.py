@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import io
 import sys
 from typing import Any
 
@@ -20,6 +21,8 @@ def main(arguments: list[str] | None = None) -> None:
             launch([first, *rest], background=True)
         case ["exec", first, *rest] if not first.startswith("--"):
             launch([first, *rest], background=False)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe's encoding may lack a name's letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         from kilnc.tools.cli.application import run_command
 

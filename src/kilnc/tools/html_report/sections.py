@@ -54,7 +54,7 @@ def format_page(contents: Contents) -> str:
         "Kernels": _kernels,
     }
     sections = {title: body for title, render in renderers.items() if (body := render(contents))}
-    style = Markup(files(__package__).joinpath("style.css").read_text())
+    style = Markup(files(__package__).joinpath("style.css").read_text("utf-8"))
     head = tag("head", _HEAD, tag("title", f"{contents.title} · kilnc"), tag("style", style))
     body = tag(
         "body",

@@ -16,7 +16,7 @@ from kilnc.base.errors import KilnWarning, TuningError
 from kilnc.base.target import Target, find_target
 from kilnc.compiler.cache import key_of
 from kilnc.compiler.records import processor_for
-from kilnc.runtime.system.thread_pool import thread_count
+from kilnc.runtime.native.thread_pool import thread_count
 from kilnc.tuning.extras import require
 from kilnc.tuning.measurement.trial import Outcome
 from kilnc.tuning.measurement.worker_pool import WorkerPool

@@ -15,7 +15,7 @@ from kilnc.runtime import abi
 from kilnc.runtime.gpu import Device
 from kilnc.runtime.gpu.device import Memory
 from kilnc.runtime.gpu.kernels import FAULT_WORDS
-from kilnc.runtime.system.memory import aligned_bytes
+from kilnc.runtime.native.memory import aligned_bytes
 from kilnc.tuning.measurement.operands import Operands
 from kilnc.tuning.task import TuningTask
 

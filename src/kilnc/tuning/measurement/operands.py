@@ -14,7 +14,7 @@ from kilnc.compiler.graph import constant
 from kilnc.compiler.graph.bufferize.constants import ConstantEvaluator
 from kilnc.compiler.schedule import Definition
 from kilnc.ir.layout import Layout
-from kilnc.runtime.system.memory import aligned_bytes
+from kilnc.runtime.native.memory import aligned_bytes
 
 _PERIOD = 100_003  # Of the random values. A prime, so that no stride is a multiple of it.
 _TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-10}  # By the bytes of the narrowest float that is computed.

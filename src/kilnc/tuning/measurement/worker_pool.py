@@ -17,7 +17,7 @@ from filelock import ReadWriteLock, Timeout
 
 from kilnc.base.errors import TuningError
 from kilnc.measure.workers import Worker, WorkerFailure
-from kilnc.runtime.system.thread_pool import thread_count
+from kilnc.runtime.native.thread_pool import thread_count
 from kilnc.tuning.measurement import trial
 from kilnc.tuning.measurement.trial import Outcome
 

@@ -9,21 +9,19 @@ from __future__ import annotations
 import atexit
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
 from kilnc.base.errors import KilnError, brief
 from kilnc.base.locks import fork_safe
+from kilnc.base.system import host
 
-_POLL_SECONDS = 0.05
 # The worker finds modules where the program does, and none in the current folder.
 _BOOTSTRAP = f"""import sys
 sys.path[:] = sys.argv[2:]
@@ -33,7 +31,7 @@ serve(int(sys.argv[1]))"""
 _lock = fork_safe(threading.Lock())
 _running: set[subprocess.Popen[bytes]] = set()
 _is_exiting = False
-os.register_at_fork(after_in_child=_running.clear)
+host.at_fork(after_in_child=_running.clear)
 
 
 class ProgramExiting(Exception):
@@ -62,13 +60,11 @@ def call_worker(function: str, *arguments: Any) -> Any:
         request.write(pickle.dumps((function, arguments)))
         request.seek(0)
         with delaying_exit():
-            worker = subprocess.Popen(
-                command, stdin=request, stdout=reply, stderr=subprocess.DEVNULL, process_group=0
-            )
+            worker = host.spawn(command, stdin=request, stdout=reply, stderr=subprocess.DEVNULL)
             _running.add(worker)
         status = worker.wait()
         with delaying_exit():
-            _kill_group(worker.pid)
+            host.kill_group(worker.pid)
             _running.discard(worker)
         reply.seek(0)
         try:
@@ -80,18 +76,13 @@ def call_worker(function: str, *arguments: Any) -> Any:
     return result
 
 
-def _kill_group(leader: int) -> None:
-    with suppress(OSError):
-        os.killpg(leader, signal.SIGKILL)
-
-
 @atexit.register
 def _stop_workers() -> None:
     global _is_exiting
     with _lock:
         _is_exiting = True
         for worker in _running:
-            _kill_group(worker.pid)
+            host.kill_group(worker.pid)
             worker.wait()
 
 
@@ -99,9 +90,8 @@ def serve(parent: int) -> None:
     """The worker's side of `call_worker`."""
 
     def watch_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(_POLL_SECONDS)
-        _kill_group(os.getpid())
+        host.wait_for_parent(parent)
+        host.kill_group(os.getpid())
 
     threading.Thread(target=watch_parent, daemon=True).start()
     with os.fdopen(os.dup(1), "wb") as reply:

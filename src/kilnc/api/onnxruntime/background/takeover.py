@@ -20,6 +20,7 @@ from kilnc.api.onnxruntime.background.verdicts import Shapes, Subject, Verdict
 from kilnc.api.onnxruntime.io_binding import unwrap
 from kilnc.api.onnxruntime.reference import dtype_of
 from kilnc.base.errors import brief
+from kilnc.base.system import host
 from kilnc.runtime import Model, load
 from kilnc.runtime.models.model import Feeds
 
@@ -123,4 +124,4 @@ class Takeover:
 
 def _remove(path: Path, owner: int) -> None:
     if os.getpid() == owner:  # A fork inherits the exit hook.
-        path.unlink(missing_ok=True)
+        host.remove(path)

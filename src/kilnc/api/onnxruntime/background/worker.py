@@ -23,6 +23,7 @@ from kilnc.api.onnxruntime.overrides import WEIGHTS_FOLDER, overridden
 from kilnc.api.onnxruntime.reference import Reference
 from kilnc.api.onnxruntime.session import InferenceSession
 from kilnc.base.errors import InputError, InternalError, KilnError, brief
+from kilnc.base.system import host
 from kilnc.compiler import cache
 from kilnc.compiler.onnx import SourceModel, read_source
 from kilnc.compiler.onnx.source import external_files
@@ -30,7 +31,6 @@ from kilnc.measure.timer import benchmark
 from kilnc.runtime import Model, load
 from kilnc.runtime.models.model import Feeds
 
-_NICENESS = 10
 _TIMING_EFFORT = 0.4
 _SEEDED = "It has a seeded random operator, whose series kilnc would change."
 
@@ -39,7 +39,7 @@ def compile_model(
     subject: Subject, feeds: Feeds, shapes: Shapes, spare: Path
 ) -> tuple[Verdict, Path | None]:
     """Returns the compiled model's file and a verdict to complete, or None and the final one."""
-    os.nice(_NICENESS)
+    host.lower_priority()
     with _exclusively():
         source = _source(subject)
         files = list(map(str, external_files(source.proto)))
@@ -122,7 +122,7 @@ def _source(subject: Subject) -> SourceModel:
 def _check_unchanged(subject: Subject, source: SourceModel) -> None:
     """The program runs the model as it was when the session was created."""
     for path in source.files[isinstance(subject.model, bytes) :]:
-        if max(path.stat().st_ctime, path.lstat().st_ctime) > subject.created:
+        if host.changed_at(path) > subject.created:
             raise KilnError(f"{path} has changed since the session was created.")
 
 

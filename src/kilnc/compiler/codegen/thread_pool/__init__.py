@@ -1,8 +1,8 @@
-"""Generates the thread pool and the arena's allocator, as LLVM IR over POSIX threads.
+"""Generates the thread pool and the arena's allocator, as LLVM IR over the `system.` functions.
 
 Read `calls` first: it shares the processors among the calls in progress. `jobs` runs one parallel
 loop on a call's share, and `workers` are the threads that help. `state` has their memory.
-The `.pml` files in `tests/runtime/system` model the protocol. Change them along with it.
+The `.pml` files in `tests/runtime/native` model the protocol. Change them along with it.
 """
 
 from __future__ import annotations

@@ -8,7 +8,6 @@ two calls both claim a worker, it serves one, and the other's threads take over 
 
 from __future__ import annotations
 
-from kilnc.compiler.codegen import platforms
 from kilnc.compiler.codegen.builder import Builder, Operand, Value
 from kilnc.compiler.codegen.thread_pool import state
 from kilnc.compiler.codegen.thread_pool.state import (
@@ -28,14 +27,8 @@ _CROWD_NANOSECONDS = 2_000_000
 _POLL_NANOSECONDS = 100_000_000  # Each poll may wait 5 ms for the GIL.
 
 
-def _time(builder: Builder, clock: int) -> Value:
-    time = builder.alloca("i64", count=2)
-    builder.call("@clock_gettime", "i32", [builder.i32(clock), time])
-    return builder.load(time) * 1_000_000_000 + builder.load(time.word(1))
-
-
 def now(builder: Builder) -> None:
-    builder.ret(_time(builder, platforms.MONOTONIC_CLOCK))
+    builder.ret(builder.call("@system.now", "i64", []))
 
 
 def enter(builder: Builder) -> None:
@@ -63,7 +56,7 @@ def leave(builder: Builder) -> None:
 def note_crowd(builder: Builder) -> None:
     """A caller who is between two calls will need a core again at once, so one is kept free."""
     with builder.when((calls := state.calls_in_progress(builder)) > 1):
-        time = builder.call("@now", "i64", [])
+        time = builder.call("@system.now", "i64", [])
         with builder.when(
             (calls >= read(builder, Pool.CROWD)) | (time > read(builder, Pool.CROWD_UNTIL))
         ):
@@ -96,7 +89,7 @@ def _share(builder: Builder, call: Value, slot: Value) -> tuple[Value, Value]:
     taken = read(builder, Pool.SLOTS_TAKEN)
     with (
         builder.when(read(builder, Pool.CROWD) > 0),
-        builder.when(builder.call("@now", "i64", []) > read(builder, Pool.CROWD_UNTIL)),
+        builder.when(builder.call("@system.now", "i64", []) > read(builder, Pool.CROWD_UNTIL)),
     ):
         builder.store(0, pool(builder, Pool.CROWD), "monotonic")
     sharing = taken.intrinsic("ctpop").intrinsic("smax", 1)
@@ -148,11 +141,14 @@ def parallel_for(builder: Builder) -> None:
 
 def is_cancelled(builder: Builder) -> None:
     (call,) = builder.parameters
-    time, due = _time(builder, platforms.COARSE_CLOCK), builder.load(call.word(Call.POLL_AT))
+    time = builder.call("@system.coarse_now", "i64", [])
+    due = builder.load(call.word(Call.POLL_AT))
     builder.return_if(time < due, builder.constant(0))
     builder.store(time + _POLL_NANOSECONDS, call.word(Call.POLL_AT))
     builder.return_if(due.equals(0), builder.constant(0))
-    builder.ret(builder.call(builder.load(call.word(Call.POLL), "ptr"), "i64", []))
+    builder.ret(
+        builder.call("@system.call_back", "i64", [builder.load(call.word(Call.POLL), "ptr")])
+    )
 
 
 def forget_threads(builder: Builder) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import IntEnum
 
+from kilnc.base.system.interface import MONITOR_WORDS
 from kilnc.compiler.codegen.builder import Builder, Operand, Value
 from kilnc.runtime import abi
 
@@ -29,9 +30,10 @@ class Worker(IntEnum):
     WATCHED = 0  # The `Member` that it has last been made, as `slot * MAX_THREADS + member`.
     ASLEEP = 1
     PROCESSOR = 2  # One more than the processor to pin it to, or zero.
-    MUTEX = 16
-    CONDITION = 32
-    WORDS = 48
+    START = 3  # The function that its thread runs,
+    NUMBER = 4  # and the word after it, from which that learns who it is.
+    MONITOR = 16
+    WORDS = 16 + MONITOR_WORDS
 
 
 class Job(IntEnum):

@@ -1,7 +1,7 @@
 """The worker threads: starting them, and how they wait for work.
 
 An idle worker spins on the range that it watches for 0.3 ms, and then polls between short naps.
-After 2 ms, or soon after `rest`, it sleeps on a condition variable of its own (a futex, on Linux).
+After 2 ms, or soon after `rest`, it sleeps on a condition variable of its own.
 Only a worker whose `ASLEEP` flag is set is signalled, so spinning ones cost no system call.
 A caller waits for its job by spinning and napping, and never sleeps.
 """
@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from kilnc.compiler.codegen import platforms
+from kilnc.compiler.codegen import architectures
 from kilnc.compiler.codegen.builder import Builder, Value
 from kilnc.compiler.codegen.thread_pool import state
 from kilnc.compiler.codegen.thread_pool.state import Functions, Member, Pool, Range, Worker, pool
@@ -20,9 +20,7 @@ from kilnc.runtime import abi
 _AWAKE_NANOSECONDS = 2_000_000  # Outlasts a serial kernel, and the gap between back-to-back calls.
 _CROWDED_NANOSECONDS = 50_000  # With several calls in progress, one may have taken its processor.
 # After this long, the awaited thread may need this very core, so the wait goes on in short naps.
-# Yielding would forfeit a whole time slice, whereas the scheduler favours a thread that has slept.
 _NAP_AFTER_NANOSECONDS = 300_000
-_NAP_MICROSECONDS = 20
 _SPINS_PER_CHECK = 64
 
 
@@ -32,16 +30,16 @@ def spinning(builder: Builder, done: Callable[[], Value]) -> Iterator[Value]:
     spins, since = builder.local(0), builder.alloca("i64")
     with builder.forever() as break_if:
         break_if(done())
-        platforms.pause(builder)
+        architectures.pause(builder)
         count = builder.load(spins) + 1
         builder.store(count, spins)
         with builder.when((count & _SPINS_PER_CHECK - 1).equals(0)):
-            now = builder.call("@now", "i64", [])
+            now = builder.call("@system.now", "i64", [])
             with builder.when(count.equals(_SPINS_PER_CHECK)):
                 builder.store(now, since)
             waited = now - builder.load(since)
             with builder.when(waited > _NAP_AFTER_NANOSECONDS):
-                builder.call("@usleep", "i32", [builder.i32(_NAP_MICROSECONDS)])
+                builder.call("@system.nap", "void", [])
             yield waited
 
 
@@ -53,12 +51,10 @@ def _patience(builder: Builder) -> Value:
 
 
 def work(builder: Builder) -> None:
-    me = builder.parameters[0].to("ptrtoint", "i64")
-    asleep, mutex, condition = (
-        state.worker(me, word) for word in (Worker.ASLEEP, Worker.MUTEX, Worker.CONDITION)
-    )
+    me = builder.load(builder.parameters[0].word(Worker.NUMBER - Worker.START))
+    asleep, monitor = (state.worker(me, word) for word in (Worker.ASLEEP, Worker.MONITOR))
     with builder.when((processor := builder.load(state.worker(me, Worker.PROCESSOR))) > 0):
-        platforms.pin_thread(builder, processor - 1)
+        builder.call("@system.pin", "void", [processor - 1])
     watched, found, woken = (builder.alloca("i64") for _ in range(3))
 
     def has_work() -> Value:
@@ -75,12 +71,12 @@ def work(builder: Builder) -> None:
             builder.when(waited >= _patience(builder)),
         ):
             # No wake-up is lost: `wake` comes after the range is stored, and then loads `ASLEEP`.
-            builder.call("@pthread_mutex_lock", "i32", [mutex])
+            builder.call("@system.lock", "void", [monitor])
             builder.store(1, asleep, "seq_cst")
             with builder.when(~has_work()):
-                builder.call("@pthread_cond_wait", "i32", [condition, mutex])
+                builder.call("@system.wait", "void", [monitor])
             builder.store(0, asleep, "seq_cst")
-            builder.call("@pthread_mutex_unlock", "i32", [mutex])
+            builder.call("@system.unlock", "void", [monitor])
             builder.store(1, woken)
         own = Range(builder.load(found))
         with builder.when(own.has_work_for(me)):
@@ -91,16 +87,16 @@ def work(builder: Builder) -> None:
 def wake(builder: Builder) -> None:
     """Makes a worker watch a member's range."""
     number, member = builder.parameters
-    watched, asleep, mutex = (
-        state.worker(number, word) for word in (Worker.WATCHED, Worker.ASLEEP, Worker.MUTEX)
+    watched, asleep, monitor = (
+        state.worker(number, word) for word in (Worker.WATCHED, Worker.ASLEEP, Worker.MONITOR)
     )
     with builder.when(~builder.load(watched, order="seq_cst").equals(member)):
         builder.store(member, watched, "seq_cst")
     with builder.when(builder.load(asleep, order="seq_cst") > 0):
-        builder.call("@pthread_mutex_lock", "i32", [mutex])
+        builder.call("@system.lock", "void", [monitor])
         builder.store(0, asleep, "seq_cst")  # Later jobs need not signal while the worker wakes.
-        builder.call("@pthread_cond_signal", "i32", [state.worker(number, Worker.CONDITION)])
-        builder.call("@pthread_mutex_unlock", "i32", [mutex])
+        builder.call("@system.notify", "void", [monitor])
+        builder.call("@system.unlock", "void", [monitor])
 
 
 def start_workers(builder: Builder) -> None:
@@ -109,7 +105,6 @@ def start_workers(builder: Builder) -> None:
     That is fewer if the system refuses some, or while another caller is starting them.
     """
     (threads,) = builder.parameters
-    null, handle = builder.constant(0, "ptr"), builder.alloca("i64")
     started, lock = pool(builder, Pool.STARTED), pool(builder, Pool.STARTING)
     with (
         builder.when(builder.load(started, order="acquire") + 1 < threads),
@@ -117,12 +112,10 @@ def start_workers(builder: Builder) -> None:
     ):
         with builder.forever() as break_if:
             break_if((number := builder.load(started, order="acquire") + 1) >= threads)
-            builder.call("@pthread_mutex_init", "i32", [state.worker(number, Worker.MUTEX), null])
-            builder.call(
-                "@pthread_cond_init", "i32", [state.worker(number, Worker.CONDITION), null]
-            )
-            arguments = [handle, null, builder.symbol("work"), number.to("inttoptr", "ptr")]
-            break_if(~builder.call("@pthread_create", "i32", arguments).equals(0))
+            builder.call("@system.init_monitor", "void", [state.worker(number, Worker.MONITOR)])
+            builder.store(builder.symbol("work"), start := state.worker(number, Worker.START))
+            builder.store(number, state.worker(number, Worker.NUMBER))
+            break_if(~builder.call("@system.start_thread", "i1", [start]))
             builder.store(number, started, "release")
         builder.store(0, lock, "release")
     builder.ret(threads.intrinsic("smin", builder.load(started, order="acquire") + 1))

@@ -6,8 +6,6 @@ which writes straight into the model's weights.
 
 from __future__ import annotations
 
-import contextlib
-import mmap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -17,7 +15,6 @@ from kilnc.base import dims
 from kilnc.base.dtypes import Array
 from kilnc.base.errors import InputError, ModelError
 from kilnc.base.target import find_target
-from kilnc.compiler.codegen.platforms import HUGE_PAGE, HUGE_PAGE_ADVICE
 from kilnc.compiler.graph.fusion.grouping import fuse
 from kilnc.compiler.graph.fusion.outlining import KernelCall, KernelLibrary
 from kilnc.compiler.graph.layouts import BufferLayouts
@@ -27,6 +24,7 @@ from kilnc.ir.layout import Layout, Tag, reorder
 from kilnc.runtime import abi
 from kilnc.runtime.abi import address_of
 from kilnc.runtime.kernels.launcher import Launcher
+from kilnc.runtime.native.memory import huge_pages
 
 
 @dataclass
@@ -116,16 +114,9 @@ def pack_weights(
 
 
 def _allocate(size: int) -> Array:
-    """Zeroed, and in huge pages where the system has them: weights are streamed on every call."""
     try:
-        memory = mmap.mmap(-1, size + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except (OSError, OverflowError):
+        return huge_pages(size)  # Weights are streamed on every call.
+    except MemoryError:
         raise ModelError(
             f"The model's constants need {size} bytes, which do not fit in memory."
         ) from None
-    if size >= HUGE_PAGE and HUGE_PAGE_ADVICE is not None:
-        with contextlib.suppress(OSError):
-            memory.madvise(HUGE_PAGE_ADVICE)
-    whole = np.frombuffer(memory, np.uint8)
-    start = -whole.ctypes.data % HUGE_PAGE
-    return whole[start : start + size]

@@ -11,10 +11,9 @@ import numpy as np
 
 from kilnc.base.errors import KilnError
 from kilnc.base.locks import fork_safe
+from kilnc.base.system import host
 from kilnc.runtime import abi
-from kilnc.runtime.system.cgroups import cpu_quota
-from kilnc.runtime.system.loader import Library
-from kilnc.runtime.system.processors import allowed_processors, by_core, pinning_order
+from kilnc.runtime.native.loader import Library, function_at, never_unloaded
 
 
 class ThreadPool:
@@ -22,8 +21,7 @@ class ThreadPool:
 
     def __init__(self, code: bytes, version: int) -> None:
         library = Library([code], abi.TABLE_SYMBOL)
-        # Workers run this code until the process ends, so it must never be unloaded.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+        never_unloaded(library)
         self.table, self.version = library.address, version
         self._functions = (ctypes.c_int64 * len(abi.Runtime)).from_address(self.table)
         self.release = self._function(abi.Runtime.RELEASE, 1)
@@ -31,14 +29,15 @@ class ThreadPool:
         self.rest: Callable[[], object] = lambda: None  # Puts spinning workers to sleep.
         if self._functions[abi.Runtime.REVISION] >= 2:
             self.rest = self._function(abi.Runtime.REST)
-        os.register_at_fork(after_in_child=self._function(abi.Runtime.FORGET_THREADS))
+        host.at_fork(after_in_child=self._function(abi.Runtime.FORGET_THREADS))
         if version > 1 and os.environ.get("KILNC_PIN_THREADS") == "1":
-            order = pinning_order(by_core(allowed_processors()))
+            order = pinning_order(host.cores(host.allowed_processors()))
             for worker, processor in enumerate(order[: abi.MAX_THREADS]):
                 self._function(abi.Runtime.PIN, 2)(worker, processor)
 
     def _function(self, entry: abi.Runtime, arguments: int = 0) -> Callable[..., int]:
-        return ctypes.PYFUNCTYPE(*[ctypes.c_int64] * (1 + arguments))(self._functions[entry])
+        words = [ctypes.c_int64] * (1 + arguments)
+        return function_at(self._functions[entry], *words, holds_gil=True)
 
     def hand_over(self, successor: ThreadPool) -> None:
         """Code that was linked to this pool runs on the other's workers from now on."""
@@ -51,10 +50,10 @@ _lock = fork_safe(threading.Lock())
 
 
 def start_pool(code: bytes, version: int = abi.VERSION) -> ThreadPool:
-    """The pool that serves the process: the first whose ABI `version` is the newest so far."""
+    """The pool that serves the process: the first, unless it is of ABI 1 and `version` is not."""
     global _pool
     with _lock:
-        if _pool is None or _pool.version < version:
+        if _pool is None or _pool.version == 1 < version:
             old, _pool = _pool, ThreadPool(code, version)
             if old:
                 old.hand_over(_pool)
@@ -76,10 +75,16 @@ def planned_threads(requested: int | None) -> int:
 
 def thread_count(requested: int | None) -> int:
     """The same, capped at the hardware threads that affinity and the quota allow."""
-    most = max(available_processors(), min(len(allowed_processors()), cpu_quota()))
+    most = max(available_processors(), min(len(host.allowed_processors()), host.cpu_quota()))
     return int(min(planned_threads(requested), most))
 
 
 def available_processors() -> int:
     """One for each physical core: a second thread there would only compete for its multipliers."""
-    return int(min(len(by_core(allowed_processors())), cpu_quota(), abi.MAX_THREADS))
+    cores = host.cores(host.allowed_processors())
+    return int(min(len(cores), host.cpu_quota(), abi.MAX_THREADS))
+
+
+def pinning_order(cores: list[list[int]]) -> list[int]:
+    """One processor of every core, before any core's second."""
+    return [core[at] for at in range(max(map(len, cores))) for core in cores if at < len(core)]

@@ -1,6 +1,6 @@
-"""Cores and their hardware threads."""
+"""Reading the machine's description from Linux's files."""
 
-from kilnc.runtime.system.processors import by_core, pinning_order
+from kilnc.base.system.linux import Linux
 
 
 def test_siblings_count_once_and_caches_stay_together(tmp_path):
@@ -9,11 +9,13 @@ def test_siblings_count_once_and_caches_stay_together(tmp_path):
         lists = {"topology/thread_siblings_list": f"{core},{core + 4}"}
         lists["cache/index3/shared_cpu_list"] = ["0,2,4,6", "1,3,5,7"][core % 2]
         for name, text in lists.items():
-            (path := tmp_path / f"cpu{processor}" / name).parent.mkdir(parents=True)
+            (path := tmp_path / f"sys/devices/system/cpu/cpu{processor}" / name).parent.mkdir(
+                parents=True
+            )
             path.write_text(text + "\n")
-    assert pinning_order(by_core(frozenset(range(8)), tmp_path)) == [0, 2, 1, 3, 4, 6, 5, 7]
-    assert by_core(frozenset({4, 1, 5}), tmp_path) == [[4], [1, 5]]
+    assert Linux(tmp_path).cores(frozenset(range(8))) == [[0, 4], [2, 6], [1, 5], [3, 7]]
+    assert Linux(tmp_path).cores(frozenset({4, 1, 5})) == [[4], [1, 5]]
 
 
 def test_without_a_topology_each_processor_is_a_core(tmp_path):
-    assert by_core(frozenset({3, 0}), tmp_path) == [[0], [3]]
+    assert Linux(tmp_path).cores(frozenset({3, 0})) == [[0], [3]]

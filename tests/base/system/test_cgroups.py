@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from kilnc.runtime.system import cgroups
+from kilnc.base.system import cgroups
 
 
 def write_files(root, files):

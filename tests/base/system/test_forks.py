@@ -5,7 +5,10 @@ import time
 
 import pytest
 
-from kilnc.runtime.system.forks import shared_among_forks
+from kilnc.base.system.forks import shared_among_forks
+from tests.support.systems import needs_fork
+
+pytestmark = needs_fork
 
 
 def share(folder, work=None):

@@ -7,14 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 
 import kilnc
-from kilnc.runtime.system import thread_pool
+from kilnc.base.system import host
+from kilnc.runtime.native import thread_pool
 from tests.runtime.conftest import output
 from tests.support.models import Builder, normal
 from tests.support.networks import encoder, tokens
 from tests.support.processes import python
+from tests.support.systems import needs_fork
 
 
 def test_the_thread_count_comes_from_the_argument_the_environment_or_the_machine(
@@ -30,37 +33,36 @@ def test_the_thread_count_comes_from_the_argument_the_environment_or_the_machine
 
 
 def test_idle_workers_block_and_wake_for_the_next_call(saved):
-    """A spinning worker naps, so it often shows as sleeping. Only a blocked one stops switching."""
     code = """if True:
-        import kilnc, numpy, os, pathlib, re, sys, time
-        from kilnc.runtime.system import thread_pool
+        import kilnc, numpy, psutil, sys, time
+        from kilnc.runtime.native import thread_pool
         thread_pool.available_processors = lambda: 3
         model = kilnc.load(sys.argv[1])
         feeds = dict.fromkeys(["input_ids", "mask"], numpy.ones((4, 100), numpy.int64))
-        others = set(os.listdir("/proc/self/task"))
+        process = psutil.Process()
+        others = {thread.id for thread in process.threads()}
         model.run(feeds)
-        workers = set(os.listdir("/proc/self/task")) - others
-        assert len(workers) == 2, workers
 
-        def status(worker):
-            text = pathlib.Path(f"/proc/self/task/{worker}/status").read_text()
-            return re.findall(r"(?:State|ctxt_switches):\\s+(\\w+)", text)
+        def seconds():
+            return {at: sum(times) for at, *times in process.threads() if at not in others}
 
-        def switches_once_blocked():
-            for _ in range(200):
-                before = list(map(status, workers))
-                time.sleep(0.1)
-                if before == list(map(status, workers)) and all(x[0] == "S" for x in before):
+        def seconds_once_blocked():
+            for _ in range(100):
+                before = seconds()
+                time.sleep(0.5)
+                if before == seconds():
                     return before
             sys.exit("The workers keep spinning.")
 
-        first = switches_once_blocked()
-        model.run(feeds)
-        print(all(old != new for old, new in zip(first, switches_once_blocked())))
+        first = seconds_once_blocked()
+        while any(now == first[worker] for worker, now in seconds().items()):
+            model.run(feeds)
+        print(len(first), seconds_once_blocked().keys() == first.keys())
     """
-    assert python(code, saved) == "True"
+    assert python(code, saved) == "2 True"
 
 
+@needs_fork
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_starts_its_own_workers(saved, monkeypatch):
     monkeypatch.setattr(thread_pool, "available_processors", lambda: 2)
@@ -68,15 +70,16 @@ def test_a_forked_child_starts_its_own_workers(saved, monkeypatch):
     expected = output(model, feeds)
     if (child := os.fork()) == 0:
         right = np.array_equal(output(model, feeds), expected)
-        os._exit(0 if right and len(list(Path("/proc/self/task").iterdir())) == 2 else 1)
+        os._exit(0 if right and psutil.Process().num_threads() == 2 else 1)
     assert os.waitpid(child, 0)[1] == 0
 
 
+@needs_fork
 def test_children_forked_during_calls_loads_and_compiles_work(tmp_path):
     onnx.save(encoder(1), path := tmp_path / "m.onnx")
     code = """if True:
         import kilnc, numpy, os, signal, sys, threading
-        from kilnc.runtime.system import thread_pool
+        from kilnc.runtime.native import thread_pool
         thread_pool.available_processors = lambda: 3
         shapes = {"mask": (4, 100)}
         (model := kilnc.compile(sys.argv[1], shapes)).save(sys.argv[2])
@@ -103,8 +106,8 @@ def test_children_forked_during_calls_loads_and_compiles_work(tmp_path):
 
 
 MANY_THREADS = """if True:
-    import kilnc, numpy, os, sys
-    from kilnc.runtime.system import thread_pool
+    import kilnc, numpy, psutil, sys
+    from kilnc.runtime.native import thread_pool
     thread_pool.available_processors = lambda: 64
 """
 
@@ -144,9 +147,9 @@ def test_a_kernel_starts_the_workers_that_it_can_use(shape, least, most, tmp_pat
     code = (
         MANY_THREADS
         + """
-    model, before = kilnc.load(sys.argv[1]), len(os.listdir("/proc/self/task"))
+    model, before = kilnc.load(sys.argv[1]), psutil.Process().num_threads()
     model.run({"x": numpy.ones(model.inputs[0].shape, "f")})
-    print(len(os.listdir("/proc/self/task")) - before)
+    print(psutil.Process().num_threads() - before)
     """
     )
     assert least <= int(python(code, path)) <= most
@@ -157,17 +160,29 @@ def test_schedules_may_be_for_more_threads_than_the_machine_has():
     assert few.variant["kernels"][0]["schedule"] != many.variant["kernels"][0]["schedule"]
 
 
+def test_every_core_is_pinned_to_before_any_is_shared():
+    assert thread_pool.pinning_order([[0, 4], [2], [1, 5]]) == [0, 2, 1, 4, 5]
+
+
+@pytest.mark.skipif(host.name == "darwin", reason="macOS pins no threads")
 @pytest.mark.skipif(thread_pool.available_processors() < 2, reason="needs two cores")
 def test_pinned_workers_each_keep_to_one_processor(saved, monkeypatch):
     monkeypatch.setenv("KILNC_PIN_THREADS", "1")
     code = """if True:
-        import kilnc, numpy, os, sys, time
-        model, before = kilnc.load(sys.argv[1], 2), set(os.listdir("/proc/self/task"))
+        import ctypes, kilnc, numpy, os, psutil, sys, time
+        def allowed(thread):
+            if sys.platform == "linux":
+                return len(os.sched_getaffinity(thread))
+            kernel, affinity = ctypes.windll.kernel32, (ctypes.c_uint64 * 2)()
+            assert kernel.GetThreadGroupAffinity(kernel.OpenThread(0x40, False, thread), affinity)
+            return affinity[0].bit_count()
+        threads = lambda: {thread.id for thread in psutil.Process().threads()}
+        model, before = kilnc.load(sys.argv[1], 2), threads()
         model.run(dict.fromkeys(["input_ids", "mask"], numpy.ones((4, 100), numpy.int64)))
-        (worker,) = map(int, set(os.listdir("/proc/self/task")) - before)
-        while len(os.sched_getaffinity(worker)) > 1:
+        (worker,) = threads() - before
+        while allowed(worker) > 1:
             time.sleep(0.01)
-        print(os.sched_getaffinity(worker) < os.sched_getaffinity(0))
+        print(all(allowed(thread) > 1 for thread in before))
     """
     assert python(code, saved) == "True"
 
@@ -185,7 +200,7 @@ def test_pinned_workers_each_keep_to_one_processor(saved, monkeypatch):
 def test_the_protocol_passes_the_model_checker_and_a_broken_one_fails(
     name, old, new, errors, tmp_path
 ):
-    text = Path(__file__).with_name(f"{name}.pml").read_text()
+    text = Path(__file__).with_name(f"{name}.pml").read_text("utf-8")
     (tmp_path / "model.pml").write_text(text.replace(old, new))
     command = "spin -DJOBS=1 -DEXTRA=0 -a model.pml && cc -w -O1 -DSAFETY -o pan pan.c && ./pan"
     result = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)

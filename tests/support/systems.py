@@ -1,0 +1,18 @@
+"""Marks for tests that not every system can run. A run's summary counts skips by these reasons."""
+
+import os
+import shutil
+import signal
+
+import pytest
+
+from kilnc.base.system import host
+from kilnc.base.target import host_architecture
+
+IS_WINDOWS = host.name == "win32"
+KILLED = 1 if IS_WINDOWS else -signal.SIGKILL  # The status after `Popen.kill`.
+
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+needs_x86 = pytest.mark.skipif(host_architecture() != "x86_64", reason="needs an x86 CPU")
+CAN_EXPORT = host.name == "linux" and bool(shutil.which("cc"))
+needs_export = pytest.mark.skipif(not CAN_EXPORT, reason="the C export needs Linux and cc")
