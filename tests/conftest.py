@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import tempfile
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from kilnc.base import target
+from kilnc.base.errors import KilnError
 from kilnc.compiler import cache
 from kilnc.compiler.codegen import machine
 from kilnc.measure import profile, timer
@@ -25,7 +27,24 @@ settings.load_profile("seeded")
 os.environ["KILNC_VERIFY"] = "1"
 os.environ["KILNC_CACHE_MODELS"] = "0"  # Many tests change the compiler between two compiles.
 
-X86_LEVELS = ["x86-64-v2", "x86-64-v3", "x86-64-v4"]
+if IS_X86 := target.host_architecture() == "x86_64":
+    LEVELS = ["x86-64-v2", "x86-64-v3", "x86-64-v4", "portable"]
+    BFLOAT16_LEVELS = ["x86-64-v4-bf16", "x86-64-v4-amx"]
+    DOT_LEVELS = ["x86-64-v3-vnni", "x86-64-v4-vnni", "x86-64-v4-amx"]
+else:
+    LEVELS, BFLOAT16_LEVELS = ["aarch64"], ["aarch64-bf16"]
+    DOT_LEVELS = ["aarch64-dot", "aarch64-i8mm"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """Many tests name an x86 level, or the emulated GPU, which is x86 code too."""
+    try:
+        return (yield)
+    except KilnError as error:
+        if not IS_X86 and re.search("(lacks|compiled for) x86_64", str(error)):
+            pytest.skip("needs an x86 CPU")
+        raise
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +68,8 @@ def _runnable(name, monkeypatch):
     the instructions that this machine has, and dot instructions are emulated."""
     if not target.find_target(name).missing_features():
         return name
+    if not IS_X86:
+        pytest.skip(f"this CPU lacks {name}")
     host, prepare = target.find_target(), machine._prepared
 
     def prepare_for_host(module, wanted, optimize):
@@ -70,7 +91,7 @@ def _runnable(name, monkeypatch):
     return name
 
 
-@pytest.fixture(params=[*X86_LEVELS, "portable"])
+@pytest.fixture(params=LEVELS)
 def level(request, monkeypatch):
     return _runnable(request.param, monkeypatch)
 
@@ -82,14 +103,12 @@ def _with_matrix_unit(name, monkeypatch):
     assert not emulation.UNIT.tiles_of, "a thread was left holding tiles"
 
 
-@pytest.fixture(params=["x86-64-v4-bf16", "x86-64-v4-amx"])
+@pytest.fixture(params=BFLOAT16_LEVELS)
 def bfloat16_level(request, monkeypatch):
     yield from _with_matrix_unit(request.param, monkeypatch)
 
 
-@pytest.fixture(
-    params=[*X86_LEVELS, "portable", "x86-64-v3-vnni", "x86-64-v4-vnni", "x86-64-v4-amx"]
-)
+@pytest.fixture(params=LEVELS + DOT_LEVELS)
 def integer_level(request, monkeypatch):
     yield from _with_matrix_unit(request.param, monkeypatch)
 

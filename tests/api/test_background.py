@@ -18,6 +18,7 @@ import pytest
 
 import kilnc
 from kilnc.api.onnxruntime.background import takeover, worker
+from kilnc.base.system import host
 from kilnc.measure.timer import Timings
 from tests.support.processes import python
 from tests.support.sessions import FOREIGN, SCALED, X, saved, saved_with_external_weights
@@ -88,7 +89,7 @@ def workers(monkeypatch):
     workers = Workers()
     monkeypatch.setattr(takeover, "call_worker", workers.call)
     monkeypatch.setattr(worker, "benchmark", workers.benchmark)
-    monkeypatch.setattr(os, "nice", int)
+    monkeypatch.setattr(host, "lower_priority", int)
     monkeypatch.setattr(takeover, "_SAMPLE_SECONDS", 3600)
     kilnc.install(background=True)
     yield workers

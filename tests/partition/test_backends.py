@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import kilnc
-from kilnc.runtime.backends import serialization
+from kilnc.runtime.backends import Settings, find_backend, serialization
 from tests.partition.models import BOTH, FEEDS, by_name, layers, placed
 from tests.support.models import Builder, assert_close, assert_matches_reference, reference
 from tests.support.networks import encoder, images, residual_network, tokens, weight
@@ -86,3 +86,20 @@ def test_a_node_that_overwrites_its_input_is_refused_by_name():
     proto.graph.node[0].output[0] = proto.graph.node[1].input[0] = "x"
     with pytest.raises(kilnc.ModelError, match="'Relu0' depends on its own output"):
         kilnc.compile(proto, backends=["native", "onnxruntime"])
+
+
+@pytest.mark.parametrize(("precision", "expected"), [("f32", "ieee"), ("tf32", "tf32")])
+def test_pytorch_uses_tf32_only_where_it_is_asked_for(precision, expected, monkeypatch):
+    import torch
+
+    from kilnc.runtime.backends.torch.interpreter import Interpreter
+
+    kinds = torch.backends.cudnn.conv, torch.backends.cudnn.rnn, torch.backends.cuda.matmul
+    before, seen = [kind.fp32_precision for kind in kinds], []
+    monkeypatch.setattr(
+        Interpreter, "__call__", lambda *_: seen.extend(x.fp32_precision for x in kinds) or []
+    )
+    b = Builder()
+    run = find_backend("torch").load(b.model(b.Relu(b.input("x", (1,)))), Settings(1, precision))
+    run({"x": np.ones(1, np.float32)})
+    assert seen == [expected] * 3 and before == [kind.fp32_precision for kind in kinds]

@@ -24,7 +24,8 @@ class DotInstruction:
     """An instruction that multiplies words of narrow elements pair by pair, and adds them up.
 
     A vector instruction takes one word per lane. A matrix instruction (AMX, or a GPU's tensor
-    cores) does that for `rows` rows and `words` words at once.
+    cores) does that for `rows` rows and `words` words at once. A paired one (Arm's `smmla`) lies
+    between them: it has a block of 2 x 2 sums in one vector register, and takes two words for each.
     """
 
     name: str
@@ -42,6 +43,19 @@ class DotInstruction:
     @property
     def depth(self) -> int:
         return self.group * self.words
+
+    @property
+    def packed(self) -> int:
+        """How many terms of one column lie side by side in a panel."""
+        return self.depth if self.is_paired else self.group
+
+    @property
+    def is_paired(self) -> bool:
+        return self.rows == 2
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.rows > 2
 
 
 @dataclass(frozen=True)
@@ -123,11 +137,12 @@ class Target:
         return self.tune.startswith("znver")
 
     def dot(
-        self, left: DType, right: DType, result: DType, matrix: bool = False
+        self, left: DType, right: DType, result: DType, matrix: bool = False, paired: bool = False
     ) -> DotInstruction | None:
         """A vector instruction takes its operands in either order."""
         orders = [(left, right)] if matrix else [(left, right), (right, left)]
-        suited = (dot for dot in self.dots if (dot.result, dot.rows > 1) == (result, matrix))
+        form = result, matrix, paired
+        suited = (dot for dot in self.dots if (dot.result, dot.is_matrix, dot.is_paired) == form)
         return next((dot for dot in suited if dot.operands in orders), None)
 
     def dots_on(self, types: Collection[DType]) -> list[DotInstruction]:
@@ -199,6 +214,9 @@ _AVX512 = Target(
 
 _SDOT = DotInstruction("sdot", (dtypes.int8, dtypes.int8), dtypes.int32)
 _BFDOT = replace(_ON_BFLOAT16, name="bfdot")
+_SMMLA = replace(_SDOT, name="smmla", rows=2, words=2)
+_BFMMLA = replace(_BFDOT, name="bfmmla", rows=2, words=2)
+_ARM_BF16, _ARM_BF16_DOTS = ("dotprod", "bf16"), (_SDOT, _BFDOT, _BFMMLA)
 # Tuned as for Graviton 2, whose caches the later ones match or exceed.
 _NEON = Target(
     "aarch64", "aarch64", "generic", (), 16, 32, True, (), "neoverse-n1", 64 << 10, 1 << 20
@@ -230,7 +248,10 @@ LEVELS = (
     replace(_AVX2, name="x86-64-v3-vnni", features=(*_V3, "avxvnni"), dots=_VNNI_DOTS),
     _AVX2,
     _SSE,
-    replace(_NEON, name="aarch64-bf16", features=("dotprod", "bf16"), dots=(_SDOT, _BFDOT)),
+    replace(
+        _NEON, name="aarch64-i8mm", features=(*_ARM_BF16, "i8mm"), dots=(*_ARM_BF16_DOTS, _SMMLA)
+    ),
+    replace(_NEON, name="aarch64-bf16", features=_ARM_BF16, dots=_ARM_BF16_DOTS),
     replace(_NEON, name="aarch64-dot", features=("dotprod",), dots=(_SDOT,)),
     _NEON,
 )

@@ -138,7 +138,9 @@ def _choose_algorithms(
     target: Target, bfloat16: bool, choices: GraphChoices, graph: Graph
 ) -> Graph:
     """After simplifying, since batch norms fold only into weights that are not yet transformed."""
-    if not target.gpu:
+    if target.gpu:
+        graph = rewrite(graph, [recognize_attention])
+    else:
         rules = [
             winograd_rule(target, bfloat16, choices),
             recognize_attention,

@@ -43,9 +43,9 @@ def peak_operations(target: Target, dtype: DType = dtypes.float32) -> float:
     # Without VNNI, bytes multiply at the rate of 16-bit integers.
     suited = target.dots_on([dtype]) or target.dots_on([dtypes.int16] * dtype.is_integer)
     dot = max(suited, key=lambda dot: dot.rows, default=None)
-    types, group = (dot.operands, dot.group) if dot else ((dtypes.float32,) * 2, 1)
+    types, group = (dot.operands, dot.packed) if dot else ((dtypes.float32,) * 2, 1)
     wide = dot.result if dot else dtypes.float32
-    rows = 2 * dot.rows if dot and dot.rows > 1 else target.registers // 3
+    rows = 2 * dot.rows if dot and dot.is_matrix else target.registers // 3
     columns, depth, repeats = 2 * target.lanes, 128, 512
     shapes = (rows, depth), (depth // group, columns, group), (_TASKS, rows, columns)
     a, b = map(te.placeholder, shapes, types, "ab")
@@ -55,7 +55,7 @@ def peak_operations(target: Target, dtype: DType = dtypes.float32) -> float:
         left, right = a[i, k], b[k // group, j, k % group]
         return te.sum(left.astype(wide) * right.astype(wide), [again, k])
 
-    inner = ("terms", "i", "j") if dot and dot.rows > 1 else ("i", "terms", "j")
+    inner = ("terms", "i", "j") if dot and dot.is_matrix else ("i", "terms", "j")
     schedule = Schedule.of(
         steps.Split("c", "k", dot.depth if dot else 1, "k", "terms"),
         steps.Reorder("c", ("t", "again", "k", *inner)),

@@ -82,6 +82,7 @@ class Emulated(IntEnum):
     DONE = 0
     DIVERGED = 1
     MISALIGNED = 2
+    OUT_OF_BOUNDS = 3
 
 
 # Raises unless the array is contiguous, writable, not empty, and of a type that NumPy exports.

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from cuda.bindings.driver import CUDA_VERSION
 
 import kilnc
 from kilnc.runtime.gpu.device import Launch, Memory
@@ -25,14 +26,15 @@ from kilnc.runtime.models.loading import read_model
 from tests.support.gpus import OnDevice, ptx_of
 
 LIBRARY = """
-void *(*find)(const char *);
+void *(*find)(const char *, int);
 int cuGetProcAddress_v2(const char *name, void **function, int version, long flags, int *found) {
-    *function = find(name);
+    *function = find(name, version);
     return 0;
 }
 """
 OUT_OF_MEMORY, NO_DEVICE, INVALID_CONTEXT, ILLEGAL_ADDRESS = 2, 100, 201, 700
 ATTRIBUTES = {75: 8, 76: 6, 97: 99 << 10}  # The capability, and the most shared memory.
+OLDEST = CUDA_VERSION // 1000 * 1000
 Word = ctypes.POINTER(c_int64)
 
 
@@ -52,7 +54,7 @@ class Driver:
     def __init__(self, real, emulated):
         self.device, self.objects, self.numbers = find_device(True, 80), {}, itertools.count(16)
         self.calls, self.failures, self.depth, self.callbacks = Counter(), {}, 0, []
-        self.kernels = {}
+        self.kernels, self.version = {}, OLDEST
         for ptx, *pair in zip(
             ptx_of(real), real.variant["kernels"], emulated.variant["kernels"], strict=True
         ):
@@ -60,8 +62,9 @@ class Driver:
             ours, theirs = ([grid["name"] for grid in one["grids"]] for one in pair)
             self.kernels[ptx] = dict(zip(ours, self.device.load(code, theirs), strict=True))
 
-    def find(self, name):
-        if (method := getattr(self, name := name.decode(), None)) is None:
+    def find(self, name, since):
+        """It is the oldest driver that the manual promises, and so lacks any later function."""
+        if (method := getattr(self, name := name.decode(), None)) is None or since > OLDEST:
             return None
         parameters, needs_context = method.form
 
@@ -88,6 +91,10 @@ class Driver:
     @entry(needs_context=False)
     def cuInit(self):
         pass
+
+    @entry(ctypes.POINTER(c_int), needs_context=False)
+    def cuDriverGetVersion(self, result):
+        result[0] = self.version
 
     @entry(ctypes.POINTER(c_int), c_int, needs_context=False)
     def cuDeviceGetAttribute(self, result, attribute):
@@ -191,7 +198,7 @@ class Driver:
 def install(driver, folder):
     line = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-Wl,-soname,libcuda.so.1", "-o"]
     subprocess.run([*line, folder / "libcuda.so.1"], input=LIBRARY.encode(), check=True)
-    driver.callbacks.append(find := ctypes.CFUNCTYPE(c_void_p, c_char_p)(driver.find))
+    driver.callbacks.append(find := ctypes.CFUNCTYPE(c_void_p, c_char_p, c_int)(driver.find))
     library = ctypes.CDLL(folder / "libcuda.so.1")
     c_void_p.in_dll(library, "find").value = ctypes.cast(find, c_void_p).value
 
@@ -207,11 +214,20 @@ def main(folder):
         driver.failures.clear()
 
     fails("cuInit", NO_DEVICE, "There is no GPU", lambda: kilnc.load(path))
+    driver.version = OLDEST - 920
+    with pytest.raises(kilnc.DeviceError, match=r"bindings is for CUDA 1\d. Install driver 5\d\d"):
+        kilnc.load(path)
+    driver.version = OLDEST
     fails(
         "cuMemAlloc", OUT_OF_MEMORY, r"too little memory.* \d+ more bytes", lambda: kilnc.load(path)
     )
     with pytest.raises(kilnc.DeviceError, match=r"Mock, has compute capability 8\.6.*needs 9\.0"):
         find_device(False, 90)
+    (device := find_device(False, 80)).capability = 120
+    with pytest.raises(kilnc.DeviceError, match=r"99 KB of shared memory.*needs 227 KB"):
+        find_device(False, 90)
+    with pytest.raises(kilnc.DeviceError, match="driver lacks cuMemFreeHost"):
+        device._call("cuMemFreeHost", 0)
 
     model, random = kilnc.load(path), np.random.default_rng(0)
 
@@ -235,7 +251,7 @@ def main(folder):
     assert calls["cuMemAlloc"] == allocations
     seconds, sizes = model.time_steps(feeds)
     assert set(seconds) == {0, 0.002} and sizes["length"] == 7
-    (device := find_device(False, 80)).launch(model._arenas[0].plans[((2, 7),) * 2].remaining)
+    device.launch(model._arenas[0].plans[((2, 7),) * 2].remaining)
     device.finish()
     fails("cuMemAlloc", OUT_OF_MEMORY, "too little memory", lambda: check(40))
     check(40)

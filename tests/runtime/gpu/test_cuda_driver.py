@@ -1,6 +1,5 @@
 """The runtime with no NVIDIA driver, and with a mock of the driver."""
 
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ import kilnc
 from tests.support.gpu_networks import compiled, network
 from tests.support.gpus import EMULATED, has_gpu
 from tests.support.networks import images
+from tests.support.systems import CAN_EXPORT, needs_fork
 
 without_gpu = pytest.mark.skipif(has_gpu(), reason="there is a GPU")
 
@@ -34,7 +34,8 @@ def test_without_a_driver_nothing_runs_and_all_else_works(tmp_path, monkeypatch,
         model.run(feeds)
 
 
-@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+@needs_fork
+@pytest.mark.skipif(not CAN_EXPORT, reason="the mock driver needs Linux and cc")
 def test_the_runtime_speaks_to_a_driver_through_nvidia_s_bindings(tmp_path):
     for target in "cuda", EMULATED:
         compiled("transformer", target, "bf16").save(tmp_path / f"{target}.kiln")

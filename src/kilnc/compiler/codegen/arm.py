@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from kilnc.compiler.codegen.builder import Value
 
 _LANES = 4
@@ -24,4 +27,20 @@ def bfdot(sums: Value, left: Value, right: Value) -> Value:
     return _dot("bfdot.v4f32.v8bf16", "bfloat", 2, sums, left, right)
 
 
-DOTS = {dot.__name__: dot for dot in (sdot, bfdot)}
+def _paired(
+    name: str, element: str, group: int, sums: Value, top: Value, bottom: Value, columns: Value
+) -> Value:
+    """`top` and `bottom` are 64 bits of two rows, and `columns` has as much of two columns."""
+    rows = sums.builder.insert(sums.builder.splat(top, 2), bottom, 1).reinterpreted("i32", _LANES)
+    return _dot(name, element, group, sums, rows, columns)
+
+
+DOTS: dict[str, Callable[..., Value]] = {
+    "sdot": sdot,
+    "bfdot": bfdot,
+    "smmla": partial(_paired, "smmla.v4i32.v16i8", "i8", 4),
+    "bfmmla": partial(_paired, "bfmmla", "bfloat", 2),
+    # Of two blocks of 2 x 2 sums that lie side by side.
+    "first_row": lambda left, right: left.builder.shuffle(left, right, [0, 1, 4, 5]),
+    "second_row": lambda left, right: left.builder.shuffle(left, right, [2, 3, 6, 7]),
+}

@@ -65,7 +65,7 @@ def needed_region(
             known[consumer] = {**computed, **summed_spans(consumer, windows)}
         for load in consumer.loads(stage.tensor):
             boxes.append([span_of(index, known[consumer]) for index in load.indices])
-            if load in te.guarded_loads(consumer.value):
+            if any(load in te.guarded_loads(part) for part in consumer.expressions):
                 guarded = guarded or not dims.inside(load.indices, stage.tensor.shape).always
     is_tiled = any(one.padded for one in nest.stages)
     stored = {
@@ -121,6 +121,8 @@ def _in_whole_tiles(span: Span, size: int) -> Span:
 
 def _clamp(span: Span, extent: Dim) -> Span:
     start = dims.maximum(span.start, 0)
+    if start == span.start:  # In this form, the tile's own bound still shows.
+        return Span(start, dims.maximum(dims.minimum(span.extent, extent - start), 0))
     length = dims.maximum(dims.minimum(span.last + 1, extent) - start, 0)
     return Span(start, dims.minimum(length, dims.upper_bound(span.extent)))
 

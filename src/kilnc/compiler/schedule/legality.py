@@ -44,7 +44,8 @@ def divisible_loops(nest: Nest, root: Stage) -> list[Loop]:
 def _check_loops(stage: Stage) -> None:
     tasks = parallel_loops(stage)
     outside = list(dropwhile(lambda x: stage.reduces(x) or x.kind.is_static, stage.loops[:0:-1]))
-    if stage.rescale is not None and stage.reduction and any(map(stage.reduces, outside)):
+    # A tile of a GPU's threads is rescaled in place, and any other as its registers are loaded.
+    if stage.rescale is not None and not stage.thread_loops and any(map(stage.reduces, outside)):
         raise ScheduleError(f"{stage.name!r} is rescaled, so its sum can have one outer loop only.")
     for loop in stage.loops:
         where = f"Loop {loop.name!r} of {stage.name!r}"

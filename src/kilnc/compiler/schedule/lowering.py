@@ -228,7 +228,8 @@ class _Lowering:
 
     def skipping(self, test: te.Load, position: _Position, body: Block) -> Block:
         """`body`, if `test` holds anywhere within the position's spans."""
-        flag = Buffer("is_needed", (1,), test.dtype, Scope.STACK)
+        has_threads = any(one.thread_loops for one in self.nest.stages)  # They must all agree.
+        flag = Buffer("is_needed", (1,), test.dtype, Scope.BLOCK if has_threads else Scope.STACK)
         indices, counters = list[Dim](), list[tuple[Variable, Dim]]()
         for index, extent in zip(test.indices, test.source.shape, strict=True):
             span = span_of(index, position.spans) or Span(0, extent)
@@ -258,6 +259,8 @@ class _Lowering:
         inside = self.enter(stage, loop, position)
         inside, buffers, attached = self.attach(stage, loop, inside)
         first = self.prefetches(stage, loop, inside) + attached
+        if loop.window and stage.rescale is not None and _adds_in_place(stage):
+            first += self.fill(stage, depth + 1, inside, lambda at: at.so_far(stage))
         rest, own = self.descend(stage, depth + 1, inside), inside.counters[loop]
         if loop.depth > 1:
             return _allocate(buffers, pipelined(own.variable, own.count, loop.depth, first, rest))
@@ -353,9 +356,15 @@ class _Lowering:
         return ir.Store(position.accumulators, slot, value, combiner, strict, partial)
 
     def clear(self, stage: Stage, depth: int, position: _Position) -> Block:
+        return self.fill(stage, depth, position, lambda _: _identity(stage))
+
+    def fill(
+        self, stage: Stage, depth: int, position: _Position, value: Callable[[_Position], te.Expr]
+    ) -> Block:
+        """Stores `value` in each element that the loops from `depth` inward cover."""
         loops = [loop for loop in stage.loops[depth:] if not stage.reduces(loop)]
         nest = self.bare_nest(
-            stage, loops, position, lambda at: (ir.Store(*at.element(stage), _identity(stage)),)
+            stage, loops, position, lambda at: (ir.Store(*at.element(stage), value(at)),)
         )
         return nest if stage.thread_loops else _rolled(nest)
 

@@ -64,7 +64,7 @@ class Stage:
     # These three are for a softmax that goes by blocks of keys.
     window: Loop | None = None  # Its reduction covers only the terms of this loop's iteration.
     carry: te.Combiner | None = None  # It joins its value to that of the last iteration of `site`.
-    rescale: te.Load | None = None  # What earlier iterations have left is multiplied by this.
+    rescale: te.Expr | None = None  # What earlier iterations have left is multiplied by this.
 
     @staticmethod
     def of(tensor: te.Tensor) -> Stage:
@@ -119,9 +119,12 @@ class Stage:
         """The loop of its reduction whose iterations are the threads of a warp."""
         return next(filter(self.reduces, self.thread_loops), None)
 
+    @property
+    def expressions(self) -> list[te.Expr]:
+        return [self.value] if self.rescale is None else [self.value, self.rescale]
+
     def loads(self, tensor: te.Source) -> list[te.Load]:
-        loads = (*self.value.loads, self.rescale) if self.rescale is not None else self.value.loads
-        return [load for load in loads if load.source is tensor]
+        return [load for part in self.expressions for load in part.loads if load.source is tensor]
 
     def access(self, name: str) -> te.Expr | None:
         """The stage's first read or write of a tensor at indices that do not depend on data."""

@@ -21,6 +21,7 @@ from kilnc.ir.loops.gpu.software_pipelining import use_async_copies
 from kilnc.ir.loops.gpu.tensor_cores import use_tensor_cores
 from kilnc.ir.loops.ir import Block, Function
 from kilnc.ir.loops.narrow_sums import narrow_sums
+from kilnc.ir.loops.paired_dots import use_paired_dots
 from kilnc.ir.loops.peeling import peel_remainders
 from kilnc.ir.loops.printer import format_function
 from kilnc.ir.loops.task_division import divide_tasks
@@ -47,6 +48,7 @@ def _cpu_passes(target: Target) -> dict[str, Callable[[Block], Block]]:
         "divide_tasks": divide_tasks,
         # Before the rest, which act on loops of constant extent.
         "peel_remainders": lambda body: peel_remainders(body, target.lanes),
+        "use_paired_dots": lambda body: use_paired_dots(body, target),
         "use_dot_products": lambda body: use_dot_products(body, target),
         "narrow_sums": narrow_sums,
         # Before unrolling, which removes the pair of loops that this pass matches.

@@ -26,7 +26,7 @@ def use_amx_tiles(block: Block, target: Target) -> Block:
             return _accumulate(statement.body, target) or statement
         return None
 
-    return ir.rewrite(block, rule) if any(dot.rows > 1 for dot in target.dots) else block
+    return ir.rewrite(block, rule) if any(dot.is_matrix for dot in target.dots) else block
 
 
 def _match_tile(statement: Statement) -> tuple[For, For, Store] | None:

@@ -45,7 +45,7 @@ def _parts(element: te.Expr, part: Variable, count: int) -> tuple[te.Expr, ...]:
     return tuple(te.substitute(element, {part: number}) for number in range(count))
 
 
-def _word(element: te.Expr, part: Variable, count: int) -> te.Expr:
+def word_of(element: te.Expr, part: Variable, count: int) -> te.Expr:
     """`element` for each value of `part`, side by side. It is one load if they are adjacent."""
     if isinstance(element, te.Load) and dims.stride(element.indices[0], part) == 1:
         buffer, offset = ir.buffer_and_offset(element)
@@ -82,24 +82,24 @@ def _word_store(store: Store, part: Variable, count: int, lane: Variable) -> Sto
     if (dims.stride(offset, part), dims.stride(offset, lane)) != (1, count):
         return None
     if count * buffer.dtype.bytes == WORD:
-        value = _word(store.value, part, count)
+        value = word_of(store.value, part, count)
     else:
         value = te.Intrinsic("interleave", _parts(store.value, part, count), store.value.dtype)
     return replace(store, offset=dims.substitute(offset, {part: 0}), value=value)
 
 
 def _dot(store: Store, part: Variable, count: int, target: Target) -> Store | None:
-    pair, sums = _narrow_factors(store.value), store.buffer
+    pair, sums = narrow_factors(store.value), store.buffer
     dot = pair and target.dot(pair[0].dtype, pair[1].dtype, sums.dtype)
     if not pair or not dot or count != dot.group:
         return None
     ordered = pair if pair[0].dtype is dot.operands[0] else pair[::-1]
-    words = (_word(factor, part, count) for factor in ordered)
+    words = (word_of(factor, part, count) for factor in ordered)
     value = te.Intrinsic(dot.name, (sums[store.offset], *words), sums.dtype)
     return Store(sums, store.offset, value)
 
 
-def _narrow_factors(term: te.Expr) -> tuple[te.Expr, te.Expr] | None:
+def narrow_factors(term: te.Expr) -> tuple[te.Expr, te.Expr] | None:
     """As `te.factors`, but either may be an expression that decodes."""
     match term:
         case te.Apply("mul", (te.Apply("cast", (left,)), te.Apply("cast", (right,)))):

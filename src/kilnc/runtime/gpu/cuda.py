@@ -22,9 +22,10 @@ _MESSAGES = {
     "CUDA_ERROR_NO_DEVICE": "There is no GPU visible to this process. Check CUDA_VISIBLE_DEVICES",
     "CUDA_ERROR_STUB_LIBRARY": _NO_DRIVER,
     "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH": _NO_DRIVER,
-    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": "The NVIDIA driver is too old. Install 520 or later",
+    "CUDA_ERROR_UNSUPPORTED_PTX_VERSION": "The NVIDIA driver is too old. Install 525 or later",
     "CUDA_ERROR_OUT_OF_MEMORY": "The GPU has too little memory",
 }
+_OLDEST_DRIVERS = {12: "525", 13: "580"}  # For each major version of CUDA, and of its bindings.
 _LAUNCH_FAILED = "A launch on the GPU has failed"
 
 
@@ -44,11 +45,12 @@ class CudaDevice(Device):
             remedy = 'Run: pip install "kilnc[cuda]"'
             raise DeviceError(f"NVIDIA's CUDA bindings are not installed. {remedy}") from None
         try:
-            started = api.cuInit(0)
+            started, (_, version) = api.cuInit(0), api.cuDriverGetVersion()
         except (OSError, RuntimeError) as error:
             raise DeviceError(f"{_NO_DRIVER} ({brief(error)}).") from None
         check = partial(self._checked, failure="The GPU cannot be opened")
         check(started)
+        _check_driver(version // 1000, api.CUDA_VERSION // 1000)
         device = check(api.cuDeviceGet(0))
         kinds, query = api.CUdevice_attribute, api.cuDeviceGetAttribute
         major = check(query(kinds.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device))
@@ -74,6 +76,10 @@ class CudaDevice(Device):
         self._checked(self._api.cuCtxPushCurrent(self._context), failure)
         try:
             return self._checked(getattr(self._api, name)(*arguments), failure)
+        except RuntimeError as error:  # The bindings look each function up in the driver.
+            raise DeviceError(
+                f"The NVIDIA driver lacks {name}. Update it ({brief(error)})."
+            ) from None
         finally:
             self._api.cuCtxPopCurrent()
 
@@ -160,6 +166,16 @@ class CudaDevice(Device):
 
     def finish(self) -> None:
         self._call("cuStreamSynchronize", self._stream)
+
+
+def _check_driver(supported: int, needed: int) -> None:
+    if supported < needed:
+        older = f', or run: pip install "cuda-bindings<{supported + 1}"'
+        raise DeviceError(
+            f"The NVIDIA driver supports CUDA {supported}, but cuda-bindings is for CUDA {needed}. "
+            f"Install driver {_OLDEST_DRIVERS.get(needed, f'for CUDA {needed}')} or later"
+            f"{older * (supported in _OLDEST_DRIVERS)}."
+        )
 
 
 def _parameters(launch: Launch) -> tuple[tuple[int, ...], tuple[Any, ...]]:

@@ -25,6 +25,7 @@ _ENTRY = ctypes.c_int64, ctypes.c_char_p, *[ctypes.c_int64] * 3
 _FAILURES = {
     abi.Emulated.DIVERGED: "a block's threads do not all reach the same barrier or shuffle",
     abi.Emulated.MISALIGNED: "a memory access is misaligned",
+    abi.Emulated.OUT_OF_BOUNDS: "an access to shared memory is out of bounds",
 }
 
 _lock = fork_safe(threading.Lock())  # Emulated code keeps a launch's state in globals.

@@ -8,7 +8,7 @@ from kilnc.measure.accuracy import relative_error
 from tests.fuzz.random_graphs import check
 from tests.support.gpu_networks import compiled, network
 from tests.support.gpus import EMULATED, assemble, has_gpu, ptx_of
-from tests.support.models import Builder, assert_matches_reference, normal, run
+from tests.support.models import Builder, assert_matches_reference, normal, reference, run
 
 TOLERANCES = {"f32": 1e-5, "tf32": 3e-3, "bf16": 3e-2}
 
@@ -37,18 +37,39 @@ def test_ptxas_refuses_a_kernel_for_a_newer_gpu(tmp_path):
         assemble(ptx, "sm_75", tmp_path)
 
 
-def test_attention_is_one_launch_while_its_scores_fit():
+def attention(queries, keys, width, is_causal=False):
     b = Builder()
-    q, k = b.input("q", (2, 20, 16)), b.input("k", (2, "keys", 16))
-    proto = b.model(b.MatMul(b.Softmax(b.MatMul(q, b.Transpose(k, perm=[0, 2, 1]))), k))
-    random = np.random.default_rng(0)
-    feeds = [{"q": normal(random, 2, 20, 16), "k": normal(random, 2, n, 16)} for n in (900, 1100)]
-    model = assert_matches_reference(proto, *feeds, target=EMULATED)
-    counts = []
-    for own in feeds:
-        model.run(own)
-        counts.append(len(model._arenas[0].plans[tuple(x.shape for x in own.values())].remaining))
-    assert counts[0] == 1 < counts[1]
+    q, k = b.input("q", (2, queries, width)), b.input("k", (2, keys, width))
+    scores = b.Mul(b.MatMul(q, b.Transpose(k, perm=[0, 2, 1])), np.float32(width**-0.5))
+    if is_causal:
+        scores = b.Add(scores, b.input("mask", (queries, keys)))
+    return b.model(b.MatMul(b.Softmax(scores), k))
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "sizes"),
+    [("m", "n", 16, [(20, 1), (3, 64), (70, 4001)]), (33, 1100, 72, [(33, 1100)])],
+)
+def test_attention_is_one_launch_at_any_length(queries, keys, width, sizes, precision, tmp_path):
+    proto, random = attention(queries, keys, width), np.random.default_rng(0)
+    model = kilnc.compile(proto, target=EMULATED, precision=precision)
+    (softmax,) = (x for x in model.variant["kernels"] if "online_softmax" in str(x["schedule"]))
+    assert len(softmax["grids"]) == 1
+    for m, n in sizes:
+        feeds = {"q": 2 * normal(random, 2, m, width), "k": normal(random, 2, n, width)}
+        assert relative_error(run(model, feeds), reference(proto, feeds)) < TOLERANCES[precision]
+    for ptx in ptx_of(kilnc.compile(proto, target="cuda", precision=precision)):
+        assert assemble(ptx, "sm_80", tmp_path)[0] == 0
+
+
+def test_attention_skips_the_blocks_of_keys_that_a_mask_hides():
+    proto, random = attention("n", "n", 16, is_causal=True), np.random.default_rng(0)
+    mask = np.triu(np.full((300, 300), -np.inf, np.float32), 1)
+    feeds = {"q": normal(random, 2, 300, 16), "k": normal(random, 2, 300, 16), "mask": mask}
+    model = assert_matches_reference(proto, feeds, feeds | {"mask": mask.T.copy()}, target=EMULATED)
+    feeds["k"][:, -1] = np.nan  # Only a query that looks at that block can meet it.
+    assert np.isfinite(run(model, feeds)[0][:, :256]).all()
 
 
 @pytest.mark.parametrize("seed", range(8))

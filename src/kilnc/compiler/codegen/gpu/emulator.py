@@ -3,9 +3,11 @@
 Each GPU thread is a coroutine with its own stack. It runs until a rendezvous: with its warp, for a
 shuffle or a matrix instruction, or with its block, at a barrier. To expose races:
 
+- blocks run one after another: in reverse on a kernel's first launch, and then in turns each way;
 - a warp runs all the way to the next barrier before another starts, in either order;
 - shared memory begins as NaN, and a copy's destination is NaN until the copy is waited for;
-- divergence at a rendezvous, or a misaligned address, ends the launch.
+- divergence at a rendezvous ends the launch, as does a misaligned address, or an access outside its
+  buffer in shared memory.
 """
 
 from __future__ import annotations
@@ -22,7 +24,15 @@ from kilnc.runtime.abi import EMULATED_SHARED_BYTES, EMULATED_THREAD_BYTES, Emul
 from kilnc.runtime.artifacts.manifest import GridEntry
 
 _STATE = (
-    *("memory", "shared_bytes", "words", "kernel", "blocks", "threads"),  # Of the launch.
+    *(
+        "memory",
+        "shared_bytes",
+        "words",
+        "kernel",
+        "blocks",
+        "threads",
+        "is_reversed",
+    ),  # Of the launch.
     *("block", "current", "status", "host_stack", "warp_meeting", "block_meeting", "side"),
 )
 _CALLEE_SAVED = ("rbp", "rbx", "r12", "r13", "r14", "r15")  # By the System V ABI.
@@ -69,7 +79,7 @@ def _fill(address: Value, byte: int, size: Operand) -> None:
     address.builder.call("@memset", "ptr", [address, address.builder.i32(byte), size])
 
 
-def _exit_if(builder: Builder, condition: Value, status: Emulated) -> None:
+def _exit_if(builder: Builder, condition: Value, status: Operand) -> None:
     with builder.when(condition):
         builder.store(status, _state(builder, "status"))
         _call(builder, "switch", _own(builder, _Thread.STACK), _get(builder, "host_stack"))
@@ -125,6 +135,12 @@ def _thread_number(builder: Builder) -> None:
     me = _get(builder, "current")
     backward = _get(builder, "threads") - WARP - (me & -WARP) + (me & WARP - 1)
     builder.ret(builder.select((_get(builder, "block") & 1) > 0, backward, me).to("trunc", "i32"))
+
+
+def _block_number(builder: Builder) -> None:
+    turn, last = _get(builder, "block"), _get(builder, "blocks") - 1
+    number = builder.select(_get(builder, "is_reversed") > 0, last - turn, turn)
+    builder.ret(number.to("trunc", "i32"))
 
 
 def _exchange(builder: Builder, kind: _Rendezvous, given: Sequence[tuple[Value, Value]]) -> Value:
@@ -245,7 +261,8 @@ _Definition = tuple[str, list[str], Callable[[Builder], None]]
 _PRODUCT = struct_type("float", 4), ["i32"] * 6 + ["float"] * 4
 _FUNCTIONS: dict[str, _Definition] = {
     nvptx.THREAD: ("i32", [], _thread_number),
-    nvptx.BLOCK: ("i32", [], lambda x: x.ret(_get(x, "block").to("trunc", "i32"))),
+    nvptx.BLOCK: ("i32", [], _block_number),
+    nvptx.FAIL_IF: ("void", ["i1", "i64"], lambda x: _exit_if(x, *x.parameters)),
     nvptx.BARRIER: ("void", ["i32"], lambda x: _call(x, "meet", _Rendezvous.BARRIER)),
     nvptx.SHUFFLE: ("i32", ["i32"] * 4, _shuffle),
     nvptx.TO_TF32: ("i32", ["float"], _to_tf32),
@@ -306,6 +323,9 @@ def _launch(builder: Builder, grid: GridEntry) -> None:
     start: dict[str, Operand] = {"threads": grid["threads"], "block": 0, "current": 0, "side": 0}
     for name, value in {**given, **start, "kernel": kernel}.items():
         builder.store(value, _state(builder, name))
+    builder.module.definitions.append(f"@{grid['name']}.launches = internal global i64 0")
+    launches = builder.atomic("add", builder.symbol(f"{grid['name']}.launches"), 1)
+    builder.store(~launches & 1, _state(builder, "is_reversed"))
     _fill(given["memory"], 0xFF, given["shared_bytes"])
     with builder.loop(0, grid["threads"]) as thread:
         # As if it had switched away just before its first instruction.

@@ -15,6 +15,7 @@ BARRIER = "barrier.cta.sync.aligned.all"
 SHUFFLE = "shfl.sync.bfly.i32"
 COMMIT, WAIT = "cp.async.commit.group", "cp.async.wait.group"
 TO_TF32 = "f2tf32.rna"
+FAIL_IF = "fail_if"  # Only the emulator has this.
 
 
 def cp_async_name(size: int) -> str:
@@ -30,13 +31,13 @@ def struct_type(element: str, count: int) -> str:
     return "{" + ", ".join([element] * count) + "}"
 
 
-def _is_emulated(builder: Builder) -> bool:
+def is_emulated(builder: Builder) -> bool:
     return bool((gpu := builder.module.target.gpu) and gpu.is_emulated)
 
 
 def intrinsic(builder: Builder, name: str, result: str = "void", *operands: Value | int) -> Value:
     values = [x if isinstance(x, Value) else builder.i32(x) for x in operands]
-    prefix = EMULATED if _is_emulated(builder) else "llvm.nvvm."
+    prefix = EMULATED if is_emulated(builder) else "llvm.nvvm."
     return builder.call(f"@{prefix}{name}", result, values)
 
 
@@ -46,7 +47,7 @@ def _parts(struct: Value, element: str, count: int) -> list[Value]:
 
 def shared_memory(builder: Builder) -> Value:
     """The base of the block's dynamic shared memory."""
-    if _is_emulated(builder):
+    if is_emulated(builder):
         return builder.load(builder.symbol(f"{EMULATED}memory"), "ptr")
     declaration = "@shared = external addrspace(3) global [0 x i8], align 16"
     builder.module.declarations["@shared"] = declaration

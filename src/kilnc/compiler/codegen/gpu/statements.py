@@ -17,6 +17,7 @@ from kilnc.compiler.codegen.statements import StatementEmitter
 from kilnc.ir.loops import ir
 from kilnc.ir.loops.ir import Block, Buffer, Kind, Scope
 from kilnc.runtime import abi
+from kilnc.runtime.abi import Emulated
 
 _MAX_ACCESS_BYTES = 16  # Every buffer is aligned to this.
 _MAX_PRIVATE_BYTES = 16 << 10
@@ -37,13 +38,46 @@ class _GpuMemoryEmitter(MemoryEmitter):
         widths = (_MAX_ACCESS_BYTES // size >> halved for halved in range(5))
         width = next(width for width in widths if width == 1 or dims.is_multiple(offset, width))
         self.builder.alignments[address.name] = size * width
+        if nvptx.is_emulated(self.builder) and width > 1 and address.lanes == 1:
+            self._fail_if(
+                (address.to("ptrtoint", "i64") & size * width - 1) > 0, Emulated.MISALIGNED
+            )
         return address
+
+    def load(self, access: te.Load, lanes: Lanes) -> Value:
+        if (access, lanes) not in self.builder.loaded:
+            self.check_bounds(access, lanes)
+        return super().load(access, lanes)
+
+    def store(
+        self, access: te.Load, value: Value, lanes: Lanes, streams: ir.Streaming | None = None
+    ) -> None:
+        self.check_bounds(access, lanes)
+        super().store(access, value, lanes, streams)
+
+    def check_bounds(self, access: te.Load, lanes: Lanes, size: int = 0) -> None:
+        """Under the emulator, for `size` bytes of shared memory, or else for an element."""
+        builder, (buffer, offset) = self.builder, ir.buffer_and_offset(access)
+        if buffer.scope is Scope.BLOCK and nvptx.is_emulated(builder):
+            last = buffer.elements - (size or access.dtype.bytes) // buffer.dtype.bytes
+            is_outside = builder.compare("ugt", self.indices(offset), self.indices(last))
+            is_outside = is_outside if lanes.mask is None else is_outside & lanes.mask
+            self._fail_if(builder.any(is_outside), Emulated.OUT_OF_BOUNDS)
+
+    def _fail_if(self, condition: Value, status: Emulated) -> None:
+        loaded = self.builder.loaded  # The check writes nothing.
+        nvptx.intrinsic(
+            self.builder, nvptx.FAIL_IF, "void", condition, self.builder.constant(status)
+        )
+        self.builder.loaded = loaded
 
     def min_alignment(self, element: str) -> int:
         return alignment(element)
 
 
 class ThreadEmitter(StatementEmitter):
+    memory: _GpuMemoryEmitter
+
     def __init__(self, builder: Builder, offsets: dict[Buffer, Dim], thread: Variable) -> None:
         super().__init__(builder, builder.parameters[0], offsets)
         self.indices = _GpuIndexEmitter(builder, self.lookup)
@@ -110,6 +144,7 @@ class ThreadEmitter(StatementEmitter):
         destination, source = (
             self.memory.address(*ir.buffer_and_offset(x)) for x in (copy.destination, copy.source)
         )
+        self.memory.check_bounds(copy.destination, Lanes(), size)
         # An address that is not read should still be valid.
         holds, start = self.indices.condition(copy.when), ir.buffer_and_offset(copy.source)[0]
         source = builder.select(holds, source, self.memory.pointers[start])
@@ -137,6 +172,7 @@ class ThreadEmitter(StatementEmitter):
         is_aligned = dims.is_multiple(first, 8) and dims.is_multiple(across * along, 8)
         if dot.group == 2 and buffer.scope is Scope.BLOCK and 1 in (across, along) and is_aligned:
             row = corner(self.lane // 8 % count) + self.lane % 8 * across * along
+            self.memory.check_bounds(buffer[row], Lanes(), _MAX_ACCESS_BYTES)
             return nvptx.ldmatrix(self.memory.address(buffer, row), count, along != 1)
         own = self.lane // 4 * across + self.lane % 4 * dot.group * along
         return [self.word(buffer, corner(number) + own, along) for number in range(count)]

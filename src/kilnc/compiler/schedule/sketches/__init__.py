@@ -50,4 +50,6 @@ def _sketch_for_cpu(builder: ScheduleBuilder) -> None:
         ):
             sketch_elementwise(builder, unit)
     if units and units[-1].depth_block:
-        run_softmax_online(builder, units[-1])
+        for stage in run_softmax_online(builder, units[-1]):
+            _, lanes = builder.split(stage, stage.loops[-1], builder.target.lanes, "tile")
+            builder.vectorize(stage, lanes)

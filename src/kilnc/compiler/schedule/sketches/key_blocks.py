@@ -11,7 +11,6 @@ from __future__ import annotations
 from kilnc.base import dims
 from kilnc.compiler import costs
 from kilnc.compiler.schedule import steps
-from kilnc.compiler.schedule.bounds_inference import corresponding_axes
 from kilnc.compiler.schedule.nest import Stage
 from kilnc.compiler.schedule.sketches.builder import ScheduleBuilder
 from kilnc.compiler.schedule.sketches.contraction.gemm import match_gemm
@@ -38,32 +37,37 @@ def choose_key_block(builder: ScheduleBuilder, last: Unit) -> int:
 
 def block_keys(builder: ScheduleBuilder, units: list[Unit], size: int) -> None:
     """Moves the softmax, and the units that make its scores, into a loop over blocks of keys."""
-    nest, (*earlier, last) = builder.nest, units
-    assert last.sums is not None
-    mixed, softmax = last.sums, match_softmax(nest, last.sums)
-    assert softmax is not None
+    last, inside = units[-1], units_by_blocks(builder, units, size)
+    mixed = last.sums
+    assert mixed is not None
     last.depth_block, _ = builder.split(mixed, mixed.reduce_loops[0], size, "block")
     builder.reorder(
         mixed, [last.depth_block, *(x for x in mixed.loops if x is not last.depth_block)]
     )
-    inside: list[Stage] = [mixed, softmax.total]
+    for unit in inside:
+        builder.compute_at(unit.result, last.depth_block)
+
+
+def units_by_blocks(builder: ScheduleBuilder, units: list[Unit], size: int) -> list[Unit]:
+    """Those that only the softmax needs. Their tiles are cut to `size` keys."""
+    nest, (*earlier, last) = builder.nest, units
+    assert last.sums is not None
+    softmax = match_softmax(nest, last.sums)
+    assert softmax is not None
+    inside: list[Stage] = [last.sums, softmax.total]
     for stage in reversed(nest.stages[:-1]):
         if {*nest.consumers(stage)} <= {*inside}:
             inside.append(stage)
-    before = nest.stages[: nest.stages.index(softmax.weights)]
-    same = corresponding_axes(nest, softmax.weights, before)
-    for unit in (unit for unit in earlier if unit.result in inside):
-        builder.compute_at(unit.result, last.depth_block)
-        if keys := same.get(unit.result, {}).get(softmax.weights.axes[-1]):
+    for unit in (found := [unit for unit in earlier if unit.result in inside]):
+        if unit.result.tensor.shape == softmax.weights.tensor.shape:
+            keys = unit.result.axes[-1]
             unit.tile_extents[keys] = min(size, builder.estimate(keys.extent))
             unit.column_block = size
+    return found
 
 
-def run_softmax_online(builder: ScheduleBuilder, last: Unit) -> None:
-    """The last step, once each unit has its loops."""
+def run_softmax_online(builder: ScheduleBuilder, last: Unit) -> list[Stage]:
+    """The last step, once each unit has its loops. Returns the stages that it adds."""
     assert last.sums is not None and last.depth_block is not None
     builder.do(steps.OnlineSoftmax(last.sums.name, last.depth_block.name))
-    for role in ("old", "rescale"):
-        stage = builder.nest.stage(f"{last.sums.name}.{role}")
-        _, lanes = builder.split(stage, stage.loops[-1], builder.target.lanes, "tile")
-        builder.vectorize(stage, lanes)
+    return [builder.nest.stage(f"{last.sums.name}.{role}") for role in ("old", "rescale")]

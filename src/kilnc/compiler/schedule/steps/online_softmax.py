@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from kilnc import te
+from kilnc.base import dims
 from kilnc.base.dims import Atom, Dim
 from kilnc.base.errors import ScheduleError
 from kilnc.compiler.schedule.nest import Nest, Stage
@@ -32,8 +33,10 @@ class Softmax:
 
 
 def match_softmax(nest: Nest, mixed: Stage) -> Softmax | None:
-    weights = nest.producer(mixed.factors[0].source) if mixed.factors else None
-    if weights is None or weights.reduction or len(mixed.reduce_axes) != 1:
+    if not mixed.factors or len(mixed.reduce_axes) != 1:
+        return None
+    reader, share = _original(nest, mixed, mixed.factors[0])
+    if (weights := nest.producer(share.source)) is None or weights.reduction:
         return None
     value, visible = _uncast(weights.value), None
     match value:
@@ -44,7 +47,7 @@ def match_softmax(nest: Nest, mixed: Stage) -> Softmax | None:
             peak = nest.producer(shift.source)
         case _:
             return None
-    sums = [stage for stage in nest.consumers(weights) if stage is not mixed]
+    sums = [stage for stage in nest.consumers(weights) if stage is not reader]
     if peak is None or len(sums) != 1 or nest.consumers(peak) != [weights]:
         return None
     total, own = nest.consumers(sums[0])[0], weights.tensor[weights.indices]
@@ -53,10 +56,20 @@ def match_softmax(nest: Nest, mixed: Stage) -> Softmax | None:
         and _is_row_reduction(nest, total, "add", weights, own)
         and nest.stages.index(total) < nest.stages.index(mixed)
         and shift.indices == weights.indices[:-1]
-        and mixed.loads(weights.tensor)[0].indices
-        == (*mixed.indices[:-1], mixed.reduce_axes[0].dim)
+        and share.indices == (*mixed.indices[:-1], mixed.reduce_axes[0].dim)
     )
     return Softmax(weights, peak, total, visible) if is_match else None
+
+
+def _original(nest: Nest, reader: Stage, load: te.Load) -> tuple[Stage, te.Load]:
+    """Sees through a copy, which may be padded: the stage that reads the original, and where."""
+    copy = nest.producer(load.source)
+    value = copy.value if copy else None
+    while isinstance(value, te.Guard):
+        value = value.then
+    if copy and not copy.reduction and isinstance(value, te.Load):
+        return copy, _at(copy, value, load.indices).loads[-1]
+    return reader, load
 
 
 def from_lowest(larger: te.Combiner) -> te.Combiner:
@@ -126,12 +139,13 @@ class OnlineSoftmax(Step, verb="online_softmax"):
             terms = reduction_under(nest, copy)
             assert terms is not None and terms.reduction is not None
             terms.window, copy.carry = loop, terms.reduction.combiner
-        loop.window = loop.axis.extent, loop.step
+        loop.window = weights.tensor.shape[-1], loop.step
         larger = peak.carry
         assert larger is not None
         peak.carry = from_lowest(larger)
         total.rescale = te.Load(rescale, total.indices, rescale.dtype)
-        mixed.rescale = te.Load(rescale, mixed.indices[:-1], rescale.dtype)
+        row = mixed.indices[:-1]  # If it is padding, its sums are zero.
+        mixed.rescale = te.guard(dims.inside(row, shape), te.Load(rescale, row, rescale.dtype), 0)
         if found.visible is not None:
             visible = _at(weights, found.visible, (*mixed.indices[:-1], loop.axis.dim))
             loop.only_where = visible.loads[0]

@@ -36,8 +36,14 @@ class _Effects:
             )
             return _Effects(reads, writes, any(buffer.scope is Scope.BLOCK for buffer in writes))
         total = reduce(or_, map(_Effects.of, ir.children(statement)), _Effects())
+        if isinstance(statement, ir.When):
+            return total | _Effects.of_test(statement)
         is_async = isinstance(statement, ir.AsyncCopies)
         return replace(total, writes=frozenset()) if is_async else total
+
+    @staticmethod
+    def of_test(branch: ir.When) -> _Effects:
+        return _Effects(frozenset(ir.buffer_and_offset(x)[0] for x in branch.condition.loads))
 
     def __or__(self, other: _Effects) -> _Effects:
         return _Effects(*map(or_, vars(self).values(), vars(other).values()))
@@ -78,6 +84,9 @@ def _synchronize(block: Block, since: _Effects) -> tuple[Block, _Effects]:
                 body, after = _synchronize(body, since)
                 otherwise, since = _synchronize(otherwise, since)
                 statement, since = ir.If(condition, body, otherwise), after | since
+            case ir.When(test, body):
+                body, after = _synchronize(body, since := since | _Effects.of_test(statement))
+                statement, since = ir.When(test, body), after | since
             case ir.Allocate(buffer, body):
                 body, since = _synchronize(body, since)
                 statement = ir.Allocate(buffer, body)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -38,7 +39,11 @@ class Torch(Backend):
             before = torch.get_num_threads()
             torch.set_num_threads(settings.threads)
             try:
-                with torch.inference_mode(), torch.autocast(device, torch.bfloat16, autocast):
+                with (
+                    torch.inference_mode(),
+                    torch.autocast(device, torch.bfloat16, autocast),
+                    tf32_if(settings.precision == "tf32"),
+                ):
                     inputs = {name: torch.tensor(x, device=device) for name, x in feeds.items()}
                     outputs = interpreter(inputs)
                     results = (x.float() if x.dtype is torch.bfloat16 else x for x in outputs)
@@ -53,6 +58,22 @@ class Torch(Backend):
         """OpenMP's threads would spin for milliseconds."""
         if pause := _pause_openmp():
             pause(_OMP_PAUSE_SOFT)
+
+
+@contextmanager
+def tf32_if(is_wanted: bool) -> Iterator[None]:
+    """By default cuDNN rounds float32 operands to TF32, and the error would seem to be kilnc's."""
+    from torch import backends
+
+    kinds = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+    before = [kind.fp32_precision for kind in kinds]
+    try:
+        for kind in kinds:
+            kind.fp32_precision = "tf32" if is_wanted else "ieee"
+        yield
+    finally:
+        for kind, precision in zip(kinds, before, strict=True):
+            kind.fp32_precision = precision
 
 
 @cache

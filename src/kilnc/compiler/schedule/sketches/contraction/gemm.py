@@ -20,6 +20,7 @@ from kilnc.compiler.schedule.sketches.builder import ScheduleBuilder
 from kilnc.compiler.schedule.sketches.contraction.microkernel import GemmShape
 from kilnc.compiler.schedule.sketches.units import Unit, block_sums, is_decoder
 from kilnc.ir.layout import Tag
+from kilnc.ir.loops.ir import MAX_INTERLEAVED
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Gemm:
 
     @property
     def matrix(self) -> DotInstruction | None:
-        return self.dot if self.dot and self.dot.rows > 1 else None
+        return self.dot if self.dot and self.dot.is_matrix else None
 
     @property
     def has_packable_constant(self) -> bool:
@@ -141,7 +142,20 @@ class Gemm:
             suits = self.extent(self.rows) >= costs.MIN_MATRIX_ROWS
             if pitch is not None and groups and builder.decide(f"{self.sums.name}.matrix", suits):
                 return matrix
+        paired = builder.target.dot(*types, paired=True)
+        if paired and self._can_pair(paired) and builder.decide(f"{self.sums.name}.paired", True):
+            return paired
         return builder.target.dot(*types)
+
+    def _can_pair(self, dot: DotInstruction) -> bool:
+        """Whether the panels will have two words of each column side by side."""
+        terms = self.sums.reduce_loops[-1].axis
+        if terms.dim not in self.panel_operand.indices or self.decoder or self.stored_panels:
+            return False
+        if self.builder.estimate(terms.extent) < dot.depth:
+            return False
+        packs_fast = dot.depth <= MAX_INTERLEAVED and self.extent(self.rows) > costs.MIN_PAIRED_ROWS
+        return self.has_packable_constant or packs_fast
 
 
 def _factors(nest: Nest, sums: Stage) -> tuple[te.Load, te.Load] | None:

@@ -36,7 +36,11 @@ class GemmShape:
 
     @property
     def matrix(self) -> DotInstruction | None:
-        return self.dot if self.dot and self.dot.rows > 1 else None
+        return self.dot if self.dot and self.dot.is_matrix else None
+
+    @property
+    def is_paired(self) -> bool:
+        return bool(self.dot and self.dot.is_paired)
 
 
 def register_tiles(shape: GemmShape, target: Target, for_tuner: bool = False) -> list[RegisterTile]:
@@ -51,11 +55,17 @@ def register_tiles(shape: GemmShape, target: Target, for_tuner: bool = False) ->
     tallest = target.core.cache_ways * (2 if for_tuner else 1)
     widest = costs.MAX_PANEL_VECTORS * (2 if for_tuner or shape.rows == 1 else 1)
     widest = min(math.ceil(shape.columns / target.lanes), widest)
+
+    def registers(rows: int, vectors: int) -> int:
+        if shape.is_paired:  # A register for each pair of rows, and the panel passes through one.
+            return math.ceil(rows / 2) * (2 * vectors + 1)
+        return rows * vectors + (vectors if rows > 1 else 1)
+
     return [
         RegisterTile(rows, vectors)
         for rows in range(1, min(shape.rows, tallest) + 1)
         for vectors in range(1, widest + 1)
-        if rows * vectors + (vectors if rows > 1 else 1) + spare <= target.registers
+        if registers(rows, vectors) + spare <= target.registers
     ]
 
 
@@ -76,7 +86,10 @@ def tile_cycles(shape: GemmShape, tile: RegisterTile, target: Target) -> float:
                 total += row_tiles * panels * (products + 2 * rows * vectors / shape.depth)
                 continue
             loads = vectors + (rows if shape.broadcast else rows * vectors / 2)
-            cycles = max(rows * vectors / core.fma_ports, loads / core.load_ports, latency)
+            operations: float = rows * vectors
+            if shape.is_paired:  # Joining two rows takes a vector port too, once for two words.
+                loads, operations = vectors + rows / 2, math.ceil(rows / 2) * (vectors + 0.5)
+            cycles = max(operations / core.fma_ports, loads / core.load_ports, latency)
             if not shape.broadcast and 2 * rows * vectors + vectors > target.registers + 1:
                 cycles *= costs.SPILL_FACTOR  # Each row's input stays live, beside its sum.
             cycles += loads / costs.LOADS_PER_STALL + costs.TILE_OVERHEAD_CYCLES / shape.depth

@@ -113,7 +113,7 @@ def _panel_tag(gemm: Gemm, tile: RegisterTile) -> Tag:
     if gemm.dot and gemm.blocks:
         blocks.append((1, gemm.dot.group))
     elif gemm.dot and summed[-1].dim in indices:
-        blocks.append((indices.index(summed[-1].dim), gemm.dot.group))
+        blocks.append((indices.index(summed[-1].dim), gemm.dot.packed))
     return Tag(tuple(sorted(range(len(indices)), key=place)), tuple(blocks))
 
 

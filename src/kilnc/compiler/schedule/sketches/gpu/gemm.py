@@ -54,6 +54,7 @@ class BlockBudget:
     threads: int
     room: int  # Bytes of shared memory.
     operands: Collection[Stage]  # Stages to compute while copying them to shared memory.
+    depth_block: int = 0  # If its terms must come in blocks, how many each has.
 
 
 def match_gemm(
@@ -92,7 +93,7 @@ def sketch_gemm(builder: ScheduleBuilder, unit: Unit, budget: BlockBudget | None
     if unit.is_root:
         builder.expect_many(_length(gemm.rows))
     shape, sums = _gemm_shape(builder, unit, gemm), gemm.sums
-    tile, staging = _choose(builder, sums, shape, budget)
+    tile, staging = _choose(builder, unit, sums, shape, budget)
     term = _fuse_terms(builder, unit, gemm, shape)
     row, column = unit.fuse(builder, gemm.rows), unit.fuse(builder, gemm.columns)
     own_row, own_column = (loop_of(sums, unit.sums_axis(loop.axis)) for loop in (row, column))
@@ -108,6 +109,10 @@ def sketch_gemm(builder: ScheduleBuilder, unit: Unit, budget: BlockBudget | None
     patches = _nest_result(builder, unit, gemm.batch, (row, column), shape, tile)
     builder.compute_at(sums, patches)
     step = _nest_sums(builder, sums, (own_row, own_column, term), shape, tile, staging)
+    if budget and budget.depth_block:
+        steps_each = budget.depth_block // staging.terms
+        unit.depth_block, step = builder.split(sums, step, steps_each, "block")
+        builder.reorder(sums, sorted(sums.loops, key=lambda loop: loop is not unit.depth_block))
     for copy in copies:
         builder.compute_at(copy.stage, step)
         for loop in map_to_threads(
@@ -133,7 +138,7 @@ def _gemm_shape(builder: ScheduleBuilder, unit: Unit, gemm: Gemm) -> GemmShape:
 
 
 def _choose(
-    builder: ScheduleBuilder, sums: Stage, shape: GemmShape, budget: BlockBudget | None
+    builder: ScheduleBuilder, unit: Unit, sums: Stage, shape: GemmShape, budget: BlockBudget | None
 ) -> tuple[Tile, Staging]:
     """Every option is within the limits of a launch."""
     gpu = builder.target.gpu
@@ -144,7 +149,10 @@ def _choose(
         for tile in tiling.tiles(shape)
         if not budget or (tile.rows, tile.threads) == (budget.rows, budget.threads)
     }
-    fitting = [tile for tile, own in cycles.items() if own]
+    fitting = [x for x, own in cycles.items() if own and unit.column_block % x.columns == 0]
+    if budget and budget.depth_block:  # Each tile of columns would make the scores again.
+        wanted = min(shape.columns, max(tile.columns for tile in fitting))
+        fitting = [tile for tile in fitting if tile.columns >= wanted]
     tile = builder.choose(f"{sums.name}.tile", fitting, lambda tile: min(cycles[tile].values()))
     return tile, builder.choose(
         f"{sums.name}.staging", list(cycles[tile]), cycles[tile].__getitem__
