@@ -6,17 +6,20 @@ BIN := $(VENV)/bin
 # Tests run side by side, where threads that spin would starve one another.
 SHARING := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1
 
-.PHONY: demo test export race race-applications race-operators race-attention race-padding race-generation race-int8 race-mobile race-kernels race-reorders race-tuner race-pruned race-sizes race-published race-startup race-partitions race-serving race-callers simulate-scaling soak check-pool race-gpu clients same-code fuzz pretrain clean
+.PHONY: demo test test-windows test-arm test-oldest test-newest check-workflow check-arm-kernels export race race-applications race-operators race-attention race-padding race-generation race-int8 race-mobile race-kernels race-reorders race-tuner race-pruned race-sizes race-published race-startup race-partitions race-serving race-callers simulate-scaling soak check-pool race-gpu clients same-code fuzz pretrain clean
 
-demo: $(VENV)/.product
-	$(BIN)/kilnc demo
+demo test:
+	$(PYTHON) tasks.py $@
 
-test: $(VENV)/.test
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
-	$(SHARING) $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+# These need Linux on x86-64, and micromamba. ARGS go to pytest.
+test-windows test-arm test-oldest test-newest: $(VENV)/.systems
+	$(SHARING) tests/environments/$(@:test-%=%).sh $(ARGS)
+
+check-workflow: $(VENV)/tools
+	$</bin/actionlint
+
+check-arm-kernels: $(VENV)/tools $(VENV)/.test
+	PYTHONPATH=. $(BIN)/python benchmarks/arm_kernels.py $</bin/llvm-mca
 
 export: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/export.py $(ARGS)
@@ -108,8 +111,8 @@ pretrain: $(VENV)/.tune
 clean:
 	rm -rf $(VENV) .mypy_cache .pytest_cache .ruff_cache .hypothesis
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+$(VENV)/tools: | $(VENV)/.product
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge actionlint "llvm-tools>=20"
 
 # The published packages get their own environment, since Optimum needs an older transformers.
 $(CLIENTS)/.installed: pyproject.toml benchmarks/clients/requirements.txt
@@ -117,11 +120,5 @@ $(CLIENTS)/.installed: pyproject.toml benchmarks/clients/requirements.txt
 	$(CLIENTS)/bin/pip install --quiet --editable . -r benchmarks/clients/requirements.txt
 	touch $@
 
-$(VENV)/.product: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
-	touch $@
-
-$(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[$*]"
-	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
-	touch $@
+$(VENV)/.%: pyproject.toml
+	$(PYTHON) tasks.py install $*

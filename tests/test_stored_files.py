@@ -1,5 +1,6 @@
 """Files written by earlier releases still open. Add one for each format version; replace none."""
 
+import functools
 import json
 import shutil
 import sys
@@ -36,16 +37,22 @@ def stored_operator(dtype):
     return [x, ids, te.compute((n, m), lambda i, j: x[ids[i], j] + totals[j], "y")]
 
 
-needs_linux = pytest.mark.skipif(
-    (sys.platform, target.host_architecture()) != ("linux", "x86_64"),
-    reason="files from before ABI 3 hold code for Linux on x86-64",
-)
+def only_on_linux(test):
+    """Files from before ABI 3 hold code for Linux on x86-64. Elsewhere they are refused by name."""
+
+    @functools.wraps(test)
+    def refused(*arguments, **options):
+        causes = r"by an older kilnc for linux alone, and this is \w+|compiled for x86_64, not"
+        with pytest.raises((kilnc.ArtifactError, AssertionError), match=causes):
+            test(*arguments, **options)
+
+    return test if (sys.platform, target.host_architecture()) == ("linux", "x86_64") else refused
 
 
-@needs_linux
 @pytest.mark.parametrize(
     "name", ["format1.kiln", "format2.kiln", "format3.kiln", "format3-emulated.kiln", "abi2.kiln"]
 )
+@only_on_linux
 def test_a_stored_artifact_still_runs(name):
     model, ids = kilnc.load(STORED / name), np.arange(700) % 10
     product, positions = model.run({"ids": ids}).values()
@@ -55,8 +62,8 @@ def test_a_stored_artifact_still_runs(name):
         model.run({"ids": ids + 1})
 
 
-@needs_linux
 @pytest.mark.parametrize("names", [("format3.kiln", "abi2.kiln"), ("abi2.kiln", "format1.kiln")])
+@only_on_linux
 def test_old_and_new_files_share_the_newer_pool_in_either_order(names):
     code = """if True:
         import kilnc, numpy, os, sys
@@ -83,6 +90,14 @@ def test_old_and_new_files_share_the_newer_pool_in_either_order(names):
     assert python(code, STORED, *names) == "1 901.0 2 True"
 
 
+def test_files_of_abi_3_run_on_every_system_and_both_architectures():
+    model, ids = kilnc.load(STORED / "abi3.kiln"), np.arange(700) % 10
+    assert_close(next(iter(model.run({"ids": ids}).values())), TABLE[ids] @ WEIGHTS)
+    operator = kilnc.load_library(STORED / "abi3.kops").stored_operator
+    operator(TABLE, np.arange(10), out := np.empty_like(TABLE))
+    assert_close(out, TABLE + TABLE.sum(0))
+
+
 def recurrent_model():
     b = Builder()
     weights = WEIGHTS.reshape(-1)
@@ -106,16 +121,16 @@ def control_flow_model():
     return b.model(best, b.Squeeze(x))
 
 
-@needs_linux
 @pytest.mark.parametrize("name", ["format3-recurrent-emulated.kiln"])
+@only_on_linux
 def test_a_stored_recurrence_still_runs(name):
     feeds = {"x": TABLE[:, None]}
     actual = kilnc.load(STORED / name).run(feeds).values()
     assert_close(*actual, *reference(recurrent_model(), feeds), 1e-4)
 
 
-@needs_linux
 @pytest.mark.parametrize("name", ["format4.kiln", "format4-emulated.kiln"])
+@only_on_linux
 def test_stored_control_flow_still_runs(name):
     model = kilnc.load(STORED / name)
     for x in TABLE, TABLE[:1]:
@@ -130,8 +145,8 @@ def partitioned_model():
     return b.model(b.Neg(b.Det(square)))
 
 
-@needs_linux
 @pytest.mark.parametrize("name", ["format2-partitioned.kiln"])
+@only_on_linux
 def test_a_stored_partition_still_runs(name):
     model = kilnc.load(STORED / name)
     assert [region.backend for region in model.placement] == ["native", "onnxruntime", "native"]
@@ -139,8 +154,8 @@ def test_a_stored_partition_still_runs(name):
     assert_close(*model.run({"x": TABLE}).values(), expected, 1e-4)
 
 
-@needs_linux
 @pytest.mark.parametrize("name", ["format1.kops", "abi2.kops"])
+@only_on_linux
 def test_a_stored_library_still_runs(name):
     operator = kilnc.load_library(STORED / name).stored_operator
     x, ids, y = np.int16([[1], [2], [3]]), np.array([2, 0, -1]), np.ones((3, 2), np.int16)
@@ -204,8 +219,8 @@ def stateful_model():
     return named(b.model(*outputs), ["y", "present_k", "present_v", "new_count"])
 
 
-@needs_linux
 @pytest.mark.parametrize("name", ["format5.kiln"])
+@only_on_linux
 def test_stored_state_still_streams(name):
     stream, rows = kilnc.load(STORED / name).stream(), TABLE[None]
     for count, (start, end) in enumerate([(0, 9), (9, 10)]):

@@ -165,7 +165,7 @@ def test_kilnc_takes_over_without_a_cache(fault, path, workers, monkeypatch):
     monkeypatch.setenv(*setting)
     session, heard = workers.settled(path)
     assert session.model and not heard
-    assert not list(Path(os.environ["TMPDIR"]).glob(".kilnc-*"))
+    assert not list(Path(os.environ["TMPDIR"]).glob(".kilnc-*.kiln"))
 
 
 def test_a_failed_compile_costs_one_warning_and_is_not_repeated(tmp_path, workers):

@@ -5,6 +5,8 @@ import importlib.metadata
 import re
 import subprocess
 
+import pytest
+
 import kilnc
 from kilnc.runtime.arguments import dlpack
 from kilnc.runtime.gpu.discovery import find_device
@@ -43,8 +45,10 @@ def ptx_of(model):
 
 def ptxas():
     """NVIDIA's assembler, from the package that the `test` extra installs."""
+    if not any(importlib.metadata.distributions(name="nvidia-cuda-nvcc")):
+        pytest.skip("NVIDIA has no ptxas for this system")
     return next(
-        x.locate() for x in importlib.metadata.files("nvidia-cuda-nvcc") if x.name == "ptxas"
+        x.locate() for x in importlib.metadata.files("nvidia-cuda-nvcc") if x.stem == "ptxas"
     )
 
 

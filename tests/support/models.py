@@ -5,12 +5,12 @@ import mmap
 
 import numpy as np
 import onnx
-import onnxruntime
 from onnx import helper, numpy_helper
 
 import kilnc
 from kilnc.base.system import host
 from kilnc.base.system.interface import Access
+from tests.support.oracle import reference
 
 AWKWARD_SIZES = [1, 2, 3, 4, 5, 7, 8, 9, 13, 16, 17, 23, 31, 32, 33, 48, 61, 64, 67, 97]
 
@@ -100,13 +100,6 @@ def run(model, feeds):
     for one, other in zip(first, second, strict=True):
         assert one.tobytes() == other.tobytes()
     return first
-
-
-def reference(proto, feeds):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return onnxruntime.InferenceSession(proto.SerializeToString(), options).run(None, feeds)
 
 
 def assert_close(actual, expected, tolerance=2e-5, least=1e-2):

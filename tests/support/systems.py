@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+from contextlib import suppress
 
 import pytest
 
@@ -16,3 +17,11 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 needs_x86 = pytest.mark.skipif(host_architecture() != "x86_64", reason="needs an x86 CPU")
 CAN_EXPORT = host.name == "linux" and bool(shutil.which("cc"))
 needs_export = pytest.mark.skipif(not CAN_EXPORT, reason="the C export needs Linux and cc")
+
+
+def link(path, target):
+    """Makes a symbolic link, or skips the test: Windows allows few users to, and Wine none."""
+    with suppress(OSError):
+        path.symlink_to(target)
+    if not path.is_symlink():
+        pytest.skip("needs symbolic links")

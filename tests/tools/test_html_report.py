@@ -44,13 +44,13 @@ def mixed(kilnc):
     b = Builder()
     x = b.Relu(b.MatMul(b.input(NASTY, (NASTY, 64)), weight(64, 64), name=NASTY))
     y = b.SampleOp(x, domain="com.microsoft", name=f"{NASTY}2")
-    onnx.save(b.model(b.Add(b.MatMul(y, weight(64, 64)), x)), "<b>.onnx")
-    kilnc("inspect <b>.onnx --html page.html")
+    onnx.save(b.model(b.Add(b.MatMul(y, weight(64, 64)), x)), "&amp;'b'.onnx")
+    kilnc("inspect &amp;'b'.onnx --html page.html")
     return Path("page.html").absolute()
 
 
 def check(page):
-    assert NASTY in page.text and "<b>.onnx" in page.text
+    assert NASTY in page.text and "&amp;'b'.onnx" in page.text
     assert not {"script", "img", "link", "iframe"} & {name for name, _ in page.tags}
     assert page.values("id", "section") == ["graph", "roofline", "profile", "kernels"]
     assert {link.removeprefix("#") for link in page.values("href")} <= set(page.values("id"))

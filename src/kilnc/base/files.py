@@ -19,7 +19,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
 
     On failure `path` is untouched.
     """
-    path = path.resolve()
+    path = path.resolve() if path.is_symlink() else path
     if path.exists() and not path.is_file():  # A device or a pipe must be written to, not replaced.
         with path.open("wb") as file:
             yield file
@@ -34,5 +34,6 @@ def replacing(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
                 file.flush()
                 os.fsync(file.fileno())
         host.replace(temporary, path)
-    finally:
+    except BaseException:
         host.remove(temporary)
+        raise

@@ -16,7 +16,7 @@ from kilnc.base import dims
 from kilnc.base.errors import ScheduleError, UnsupportedError
 from kilnc.base.locks import fork_safe
 from kilnc.base.progress import Progress
-from kilnc.base.system.forks import shared_among_forks
+from kilnc.base.system.helpers import shared_with_helpers
 from kilnc.base.target import Target, baseline
 from kilnc.compiler import cache as disk
 from kilnc.compiler import schedule
@@ -37,7 +37,6 @@ from kilnc.runtime.native.thread_pool import thread_count
 _lock = fork_safe(threading.RLock())
 
 _YOUNG_OBJECTS = 50_000
-_KERNELS_PER_PROCESS = 3  # Forking takes about as long as compiling one.
 
 LEVELS = ("te", "schedule", "loops", "unrolled", "llvm", "asm")
 
@@ -200,10 +199,9 @@ def generate_code(kernels: Iterable[Kernel], progress: Progress = lambda *_: Non
     missing.sort(
         key=lambda kernel: -sum(isinstance(x.body, te.Reduce) for x in kernel.definition.stages)
     )
-    processes = min(thread_count(None), len(missing) // _KERNELS_PER_PROCESS)
-    with shared_among_forks(missing, attrgetter("code"), processes - 1) as own:
+    with shared_with_helpers(missing, attrgetter("code"), thread_count(None)) as own:
         if missing and not (target := missing[0].target).gpu:
-            runtime_code(target.architecture)  # It is needed next, and the forks have begun.
+            runtime_code(target.architecture)  # It is needed next, and the helpers have begun.
         for position, kernel in own:
             progress("Compiling kernels", position, len(missing))
             kernel.code  # noqa: B018

@@ -7,6 +7,7 @@ import pytest
 
 import kilnc
 from tests.support.models import Builder
+from tests.support.systems import IS_WINDOWS, link
 
 
 def external(name, location):
@@ -38,6 +39,7 @@ class Hub:
         chain = [self.snapshot / file, self.snapshot.parents[1] / "blobs" / number]
         if file.endswith(("weight", "inner")):  # In Xet storage.
             chain.append(self.cache / "blobs" / number / "hash")
+        del chain[1 if IS_WINDOWS else 3 :]  # There the hub's client makes copies.
         for path, target in zip(chain, [*chain[1:], None], strict=True):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.symlink_to(target) if target else path.write_bytes(content)
@@ -70,8 +72,8 @@ def test_a_model_comes_with_all_its_weights(hub, repository, kind, revision):
 def test_a_link_in_the_cache_may_lead_only_to_blobs(hub):
     kilnc.compile("hf://owner/name/onnx/m.onnx")
     (other := hub.cache / "other").write_bytes(bytes(4))
-    (link := hub.snapshot / "onnx/weight").unlink()
-    link.symlink_to(other)
+    (weight := hub.snapshot / "onnx/weight").unlink()
+    link(weight, other)
     with pytest.raises(kilnc.ModelError, match="outside the model's folder"):
         kilnc.compile(hub.snapshot / "onnx/m.onnx")
 

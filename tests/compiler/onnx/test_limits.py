@@ -7,6 +7,7 @@ import pytest
 import kilnc
 from kilnc.compiler.onnx import limits
 from tests.support.models import Builder
+from tests.support.systems import link
 
 
 def functions(levels, calls):
@@ -46,7 +47,8 @@ def test_limits(proto, message):
 def test_external_weights_cannot_lie_outside_the_models_folder(location, backends, tmp_path):
     (secret := tmp_path / "secret").write_bytes(bytes(4))
     (tmp_path / "model/a").mkdir(parents=True)
-    (tmp_path / "model/link").symlink_to(secret)
+    if location == "link":
+        link(tmp_path / "model/link", secret)
     for is_attribute in False, True:
         b = Builder()
         tensor = onnx.numpy_helper.from_array(np.float32([1]), "w")

@@ -1,6 +1,7 @@
 """Folders and tables, as people save them."""
 
 import json
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -59,7 +60,8 @@ def test_stray_and_damaged_files_are_named_and_left_out(tmp_path):
     save_photos(tmp_path, ["a.jpg", "b.jpg", ".thumbnails/a.jpg"])
     for name in (".DS_Store", "._a.jpg", "notes.docx", "broken.jpg"):
         (tmp_path / name).write_text("?")
-    (tmp_path / "loop").symlink_to(tmp_path)
+    with suppress(OSError):  # Windows allows few users to.
+        (tmp_path / "loop").symlink_to(tmp_path)
     with pytest.warns(kilnc.KilnWarning) as caught:
         assert [x.place for x in read(tmp_path)] == [str(tmp_path / f"{x}.jpg") for x in "ab"]
     assert ["notes.docx" in str(caught[0].message), "broken.jpg" in str(caught[1].message)] == [

@@ -16,7 +16,7 @@ from tests.support.networks import images
 def test_the_source_is_never_overwritten(tmp_path):
     path = tmp_path / "m.onnx"
     onnx.save(copy.deepcopy(RESNET), path, save_as_external_data=True, location="weights")
-    (tmp_path / "link.onnx").symlink_to(path)
+    (tmp_path / "link.onnx").hardlink_to(path)
     before, result = path.read_bytes(), kilnc.compress(path, images(4))
     for name in ("m.onnx", "link.onnx", "weights"):
         with pytest.raises(kilnc.ArtifactError, match="would overwrite"):

@@ -1,5 +1,7 @@
 """The default cost model and its pretrained priors."""
 
+import json
+
 import numpy as np
 
 from kilnc.tuning import BoostedTrees
@@ -28,3 +30,9 @@ def test_a_cpu_with_no_model_of_its_own_gets_the_mean_of_those_shipped(monkeypat
     ]
     assert not np.allclose(each[0], each[1])
     assert np.allclose(scores("abacus"), np.mean(each, axis=0))
+
+
+def test_every_release_of_xgboost_reads_the_shipped_base_score_as_zero():
+    for prior in BoostedTrees()._priors:
+        score = json.loads(prior.save_config())["learner"]["learner_model_param"]["base_score"]
+        assert float(score.strip("[]")) == 0

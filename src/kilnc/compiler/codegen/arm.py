@@ -5,12 +5,32 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from kilnc.compiler.codegen.builder import Value
+from kilnc.compiler.codegen.builder import Value, alignment
 
 _LANES = 4
 
 
-def _dot(name: str, element: str, group: int, sums: Value, *words: Value) -> Value:
+def _in_register(scalar: Value) -> Value:
+    """As lane 0 of a vector, which is hidden from LLVM so that it is loaded by a plain `ldr`.
+
+    `ld1r` and `ld1` take no offset, and so cost an addition each, and a vector port too.
+    """
+    builder, lanes = scalar.builder, 16 // alignment(scalar.element)
+    vector = builder.insert(Value(builder, scalar.element, lanes, "poison"), scalar, 0)
+    floats = vector.reinterpreted("float", _LANES).intrinsic("arithmetic.fence")
+    return floats.reinterpreted(scalar.element, lanes)
+
+
+def _by_element(word: Value) -> Value:
+    """A dot instruction can broadcast one lane of an operand itself."""
+    vector = _in_register(word)
+    return word.builder.shuffle(vector, vector, [0] * _LANES)
+
+
+def _dot(name: str, element: str, group: int, sums: Value, left: Value, right: Value) -> Value:
+    if left.lanes == 1:  # Only the second operand can be broadcast.
+        left, right = right, left
+    words = left, _by_element(right) if right.lanes == 1 else right
     narrow = [word.resized(_LANES).reinterpreted(element, group * _LANES) for word in words]
     arguments = [sums.resized(_LANES), *narrow]
     result = sums.builder.call(f"@llvm.aarch64.neon.{name}", sums.element, arguments, _LANES)
@@ -31,8 +51,10 @@ def _paired(
     name: str, element: str, group: int, sums: Value, top: Value, bottom: Value, columns: Value
 ) -> Value:
     """`top` and `bottom` are 64 bits of two rows, and `columns` has as much of two columns."""
-    rows = sums.builder.insert(sums.builder.splat(top, 2), bottom, 1).reinterpreted("i32", _LANES)
-    return _dot(name, element, group, sums, rows, columns)
+    rows = sums.builder.shuffle(_in_register(top), _in_register(bottom), [0, 2])
+    return _dot(
+        name, element, group, sums, rows.reinterpreted("i32", _LANES), columns.resized(_LANES)
+    )
 
 
 DOTS: dict[str, Callable[..., Value]] = {

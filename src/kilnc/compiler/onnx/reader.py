@@ -48,12 +48,12 @@ def _read(source: ModelSource) -> SourceModel:
         )
     label = os.fspath(source)
     path = local_path(label)
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises for some errors)
+        raise ModelError(f"{label} is a folder. Name the .onnx file in it.")
     try:
         proto = _parse(path.read_bytes(), label)
     except FileNotFoundError:
         raise ModelError(f"{label} does not exist.") from None
-    except IsADirectoryError:
-        raise ModelError(f"{label} is a folder. Name the .onnx file in it.") from None
     except (OSError, ValueError) as error:
         raise ModelError(f"Cannot read {label}: {getattr(error, 'strerror', error)}.") from None
     for location in external_files(proto) if is_remote(label) else ():

@@ -56,7 +56,8 @@ class BoostedTrees:
         self._programs = 0
 
     def _read(self, path: Path) -> Any:
-        content = bytearray(gzip.decompress(path.read_bytes()))
+        # XGBoost 3.1 writes the base score as a list, which earlier releases misread as 0.5.
+        content = bytearray(gzip.decompress(path.read_bytes()).replace(b'"[0E0]"', b'"0E0"'))
         return self._xgboost.Booster({"nthread": 1}, model_file=content)
 
     def predict(self, features: Sequence[Array]) -> Array:
