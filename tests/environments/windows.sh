@@ -2,15 +2,15 @@
 # The whole suite, in Python for Windows under Wine.
 source "$(dirname "$0")/common.sh"
 
-PYTHON=$VENV/windows
-export WINEPREFIX=$VENV/wine WINEDEBUG=-all LC_ALL=C.UTF-8 WINEPATH=Z:$PYTHON/Library/bin
+PYTHON=$VENV/windows/python # One level up, it would take itself for part of `.venv`.
+export WINEPREFIX=$VENV/windows/wine WINEDEBUG=-all LC_ALL=C.UTF-8 WINEPATH=Z:$PYTHON/Library/bin
 # Microsoft's own C and C++ libraries, which come with that Python. Wine's crash ONNX Runtime.
 export WINEDLLOVERRIDES="ucrtbase,msvcp140,msvcp140_1,vcruntime140,vcruntime140_1=n,b;winedbg.exe=d"
 export KMP_AFFINITY=disabled # PyTorch's OpenMP would call a function that Wine lacks.
 
 debian wine wine wine64
-[ -d "$WINEPREFIX" ] || winecfg -v win10 2>/dev/null
 CONDA_OVERRIDE_WIN=10 conda "$PYTHON" --platform win-64 "python=$VERSION"
+[ -d "$WINEPREFIX" ] || winecfg -v win10 2>/dev/null
 install --python "$VENV" --python-platform windows --target "$PYTHON/Lib/site-packages" ".[test]"
 
 # Wheels that are written in Rust import one function that Wine 8 lacks. This forwards it.

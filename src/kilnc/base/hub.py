@@ -29,7 +29,7 @@ def download(address: str, sibling: PurePosixPath | None = None) -> Path:
     form = f"{address} should have the form {HUB}owner/repository/file.onnx."
     try:
         repository, kind, revision, file = _parse(HUB + address[len(HUB) :])
-    except (OSError, ValueError) as error:
+    except (NotImplementedError, OSError, ValueError) as error:
         raise ModelError(f"{form} {brief(error)}") from None
     if kind == "bucket" or not file:
         raise ModelError(form)

@@ -50,6 +50,12 @@ class Hub:
 def hub(tmp_path, monkeypatch):
     hub = Hub(tmp_path / "hub")
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.download)
+
+    def exists(_, kind, repository, revision):
+        """Old releases of the hub's library ask the server, even to parse an address."""
+        return repository == "owner/name", None
+
+    monkeypatch.setattr(huggingface_hub.HfFileSystem, "_repo_and_revision_exist", exists)
     return hub
 
 
