@@ -34,6 +34,7 @@ class Hub:
         self.snapshot = cache / "models--owner--name/snapshots/0123"
 
     def download(self, repository, file, *, repo_type, revision):
+        revision = revision or "main"
         self.requests.add((repository, repo_type, revision))
         content, number = self.files[file], f"{list(self.files).index(file):02}"
         chain = [self.snapshot / file, self.snapshot.parents[1] / "blobs" / number]
@@ -62,7 +63,7 @@ def hub(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("repository", "kind", "revision"),
     [
-        ("owner/name", "model", None),
+        ("owner/name", "model", "main"),
         ("owner/name@v2", "model", "v2"),
         ("models/owner/name@refs/pr/7", "model", "refs/pr/7"),
         ("datasets/owner/name@a%2Fb", "dataset", "a/b"),
