@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 # Tests run side by side, where threads that spin would starve one another.
 SHARING := OMP_WAIT_POLICY=PASSIVE OPENBLAS_NUM_THREADS=1
 
-.PHONY: demo test test-windows test-arm test-oldest test-newest check-workflow check-arm-kernels export race race-applications race-operators race-attention race-padding race-generation race-int8 race-mobile race-kernels race-reorders race-tuner race-pruned race-sizes race-published race-startup race-partitions race-serving race-callers simulate-scaling soak check-pool race-gpu clients same-code fuzz pretrain clean
+.PHONY: demo test test-windows test-arm test-oldest test-newest check-workflow check-arm-kernels export race race-applications race-operators race-attention race-padding race-generation race-int8 race-mobile race-kernels race-reorders race-tuner race-pruned race-sizes race-published race-startup race-partitions race-serving race-callers simulate-scaling soak check-pool race-windows race-gpu clients same-code fuzz pretrain clean
 
 demo test:
 	$(PYTHON) tasks.py $@
@@ -91,6 +91,9 @@ check-pool:
 	    spin $$sizes -a $(CURDIR)/tests/runtime/native/jobs.pml && cc -w -O2 -DSAFETY -o pan pan.c && \
 	    ./pan -w26 > log; grep -E "errors:|states, stored" log; \
 	    grep -q "errors: 0" log && ! grep -qE "too small|not completed" log || exit 1; done
+
+race-windows: $(VENV)/.systems $(VENV)/.backends
+	$(BIN)/python benchmarks/systems.py tests/environments/windows.sh python
 
 race-gpu: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

@@ -14,7 +14,7 @@ from kilnc.compiler import cache
 from kilnc.compiler.codegen import machine
 from kilnc.measure import profile, timer
 from tests.support import emulation
-from tests.support.systems import CAN_EXPORT, needs_export
+from tests.support.systems import CAN_EXPORT, needs_export, needs_x86
 
 settings.register_profile(
     "seeded",
@@ -39,12 +39,14 @@ else:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call():
-    """Many tests name an x86 level, or the emulated GPU, which is x86 code too."""
+    """Many tests export a library, or name an x86 level or the emulated GPU, which is x86 code."""
     try:
         return (yield)
-    except KilnError as error:
+    except (AssertionError, KilnError) as error:
+        if not CAN_EXPORT and "Exporting needs a linker" in str(error):
+            pytest.skip(needs_export.kwargs["reason"])
         if not IS_X86 and re.search("(lacks|compiled for) x86_64", str(error)):
-            pytest.skip("needs an x86 CPU")
+            pytest.skip(needs_x86.kwargs["reason"])
         raise
 
 

@@ -243,6 +243,7 @@ input()"""
         if is_killed:
             program.kill()
         _, errors = program.communicate(b"\n", timeout=60)
+        errors = errors.replace(b"Failed to create DXGI factory.\n", b"")  # ONNX Runtime, in Wine.
         assert (program.returncode, errors) == (KILLED * is_killed, b"")
         deadline = time.monotonic() + 60 * is_killed
         while any(members_of(group)):

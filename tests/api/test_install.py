@@ -231,7 +231,7 @@ def test_kilncs_options_reach_onnx_runtime(tmp_path, installed):
 
 def test_a_library_of_operators_is_left_to_onnx_runtime(path, installed):
     (options := kilnc.SessionOptions()).register_custom_ops_library(str(path.with_name("no.so")))
-    with pytest.raises(Exception, match=r"load library.*no\.so"):
+    with pytest.raises(Exception, match=r"load.*no\.so"):
         onnxruntime.InferenceSession(path, options)
     with pytest.warns(kilnc.KilnWarning, match="register_custom_ops_library"):
         kilnc.InferenceSession(path, options)

@@ -1,9 +1,6 @@
 """Warm starts: a hit compiles nothing, and a change of anything is a miss."""
 
 import os
-import shutil
-import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -12,10 +9,12 @@ import pytest
 
 import kilnc
 from kilnc.api import model_cache
+from kilnc.base.system import host
 from kilnc.compiler import cache, job
 from kilnc.compiler.records import Records
 from kilnc.runtime.native.thread_pool import thread_count
 from tests.support.models import Builder, assert_close
+from tests.support.processes import python
 
 X = np.float32([[1, 2, 3, 4]])
 
@@ -57,8 +56,7 @@ def test_a_hit_imports_neither_onnx_nor_the_compiler(tmp_path):
     program = """import sys, kilnc
 kilnc.InferenceSession(sys.argv[1])
 print("onnx" in sys.modules, "kilnc.compiler.job" in sys.modules)"""
-    line = [sys.executable, "-c", program, path]
-    assert [subprocess.check_output(line) for _ in range(2)] == [b"True True\n", b"False False\n"]
+    assert [python(program, path) for _ in range(2)] == ["True True", "False False"]
 
 
 @pytest.mark.parametrize("is_external", [False, True])
@@ -104,9 +102,8 @@ def test_a_damaged_entry_is_a_miss_and_a_loaded_model_survives(damage, compiles)
     warm = kilnc.compile(scaling(2))
     path = max(cache.entries(["models"]), key=lambda entry: entry.bytes).path
     content = path.read_bytes()
-    shutil.rmtree(path.parent)
+    host.remove(path)
     if damage != "delete":
-        path.parent.mkdir()
         path.write_bytes(content[:-9] + b"\xff" * 9 * (damage == "flip"))
     assert (first(kilnc.compile(scaling(2))), first(warm), len(compiles)) == (20, 20, 2)
 

@@ -19,10 +19,12 @@ def path(tmp_path_factory):
     proto = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["": 20], producer_name: "maker", model_version: 7,
          domain: "example", doc_string: "About it", metadata_props: ["classes": "a,b"]>
-        net (float["batch size", 3] x, int64[?] k, float[1] gain = {2})
-          => (float["batch size", 3] y, int64[?] twice, float[] total) {
+        net (float[n, 3] x, int64[?] k, float[1] gain = {2})
+          => (float[n, 3] y, int64[?] twice, float[] total) {
             y = Mul(x, gain)  twice = Add(k, k)  total = ReduceSum<keepdims = 0>(x)
         }""")
+    for value in proto.graph.input[0], proto.graph.output[0]:  # Old parsers take no such name.
+        value.type.tensor_type.shape.dim[0].dim_param = "batch size"
     onnx.save(proto, path := tmp_path_factory.mktemp("session") / "m.onnx")
     return path
 

@@ -21,6 +21,9 @@ if [ ! -f "$PYTHON/bcryptprimitives.dll" ]; then
 fi
 
 # With `python` first, the other arguments go to Python and not to pytest.
-[ "${1-}" = python ] && shift || set -- -m pytest -q -n "$(nproc)" --dist worksteal "$@"
 # Python under Wine can use a pipe as a standard stream, but not every kind of file.
-true | wine "$PYTHON/python.exe" "$@" 2>&1 | cat
+if [ "${1-}" = python ]; then
+    wine "$PYTHON/python.exe" "${@:2}" 2>&1 | cat
+else
+    true | wine "$PYTHON/python.exe" -m pytest -q -n "$(nproc)" --dist worksteal "$@" 2>&1 | cat
+fi

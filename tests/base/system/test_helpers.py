@@ -68,7 +68,9 @@ def test_without_a_process_to_spare_the_caller_does_everything(monkeypatch):
 def test_new_interpreters_take_their_share(tmp_path):
     paths = [tmp_path / str(number) for number in range(20)]
     with with_interpreters([lambda: "cannot be pickled", *paths], Path.touch, count=2) as own:
+        deadline = time.monotonic() + 100
         while len(list(tmp_path.iterdir())) < 20:
+            assert time.monotonic() < deadline
             time.sleep(0.01)
         assert not list(own)
 

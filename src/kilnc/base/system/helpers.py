@@ -114,7 +114,7 @@ def _pickled(item: object) -> bytes:
 
 def _serve_spawned(count: int) -> None:
     gc.disable()
-    taken = mmap.mmap(sys.stdin.fileno(), 0)
+    taken = mmap.mmap(os.dup(0), 0)  # On Windows, `mmap` takes descriptor 0 for no file.
     work, items = pickle.loads(taken[count:])
     for _, item in _untaken(items, taken):
         if item:

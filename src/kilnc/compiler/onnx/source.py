@@ -162,7 +162,7 @@ def _stored_bytes(tensor: onnx.TensorProto) -> int:
 
 def _relative(location: str) -> PurePosixPath | None:
     path = PurePosixPath(location.replace("\\", "/"))
-    escapes = path.is_absolute() or ".." in path.parts
+    escapes = Path(path).anchor or ".." in path.parts
     return None if escapes or "\0" in location or not path.parts else path
 
 
