@@ -22,7 +22,7 @@ from kilnc.base.system import host
 from kilnc.measure.timer import Timings
 from tests.support.processes import python
 from tests.support.sessions import FOREIGN, SCALED, X, saved, saved_with_external_weights
-from tests.support.systems import KILLED
+from tests.support.systems import KILLED, WINE_NOISE
 
 Y = X * [1, 2, 3]
 START = """import os, sys, threading, kilnc
@@ -243,7 +243,7 @@ input()"""
         if is_killed:
             program.kill()
         _, errors = program.communicate(b"\n", timeout=60)
-        errors = errors.replace(b"Failed to create DXGI factory.\n", b"")  # ONNX Runtime, in Wine.
+        errors = errors.replace(WINE_NOISE.encode(), b"")
         assert (program.returncode, errors) == (KILLED * is_killed, b"")
         deadline = time.monotonic() + 60 * is_killed
         while any(members_of(group)):

@@ -1,5 +1,6 @@
 """Marks for tests that not every system can run. A run's summary counts skips by these reasons."""
 
+import ctypes
 import os
 import shutil
 import signal
@@ -11,6 +12,8 @@ from kilnc.base.system import host
 from kilnc.base.target import host_architecture
 
 IS_WINDOWS = host.name == "win32"
+IS_WINE = IS_WINDOWS and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
+WINE_NOISE = "Failed to create DXGI factory.\n"  # From ONNX Runtime, as it is imported there.
 KILLED = 1 if IS_WINDOWS else -signal.SIGKILL  # The status after `Popen.kill`.
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

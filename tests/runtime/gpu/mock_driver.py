@@ -26,9 +26,10 @@ from kilnc.runtime.models.loading import read_model
 from tests.support.gpus import OnDevice, ptx_of
 
 LIBRARY = """
+#include <string.h>
 void *(*find)(const char *, int);
 int cuGetProcAddress_v2(const char *name, void **function, int version, long flags, int *found) {
-    *function = find(name, version);
+    *function = strcmp(name, "cuGetProcAddress") ? find(name, version) : cuGetProcAddress_v2;
     return 0;
 }
 """

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.sessions import SCALED, saved
-from tests.support.systems import IS_WINDOWS
+from tests.support.systems import IS_WINDOWS, WINE_NOISE
 
 EXEC = ["-m", "kilnc", "exec"]
 
@@ -23,7 +23,7 @@ def run(folder, *arguments):
         text=True,
         timeout=120,
     )
-    return done.returncode, done.stdout, done.stderr
+    return done.returncode, done.stdout, done.stderr.replace(WINE_NOISE, "")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,10 @@ import pytest
 import kilnc
 from kilnc.tuning import tune_kernel
 from kilnc.tuning.measurement import cluster
+from tests.support.systems import IS_WINE
 from tests.tuning.tasks import matmul, random_candidates, task_of
+
+pytestmark = pytest.mark.skipif(IS_WINE, reason="Dask waits for ever on Wine's clock")
 
 
 @pytest.fixture(scope="module")

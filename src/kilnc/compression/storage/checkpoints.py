@@ -50,7 +50,7 @@ class Checkpoints:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with replacing(self.folder / f"{name}-{self.key}{_SUFFIX}") as file:
-                np.savez(file, allow_pickle=False, facts=json.dumps(details), **arrays)
+                np.savez(file, facts=json.dumps(details), **arrays)  # type: ignore[arg-type]
         except OSError as error:
             raise ArtifactError(f"Cannot checkpoint in {self.folder}: {error.strerror}.") from None
 

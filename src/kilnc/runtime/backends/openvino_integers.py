@@ -44,7 +44,9 @@ class IntegerGuard:
         self._outputs = len(model.outputs)
         if shares := list(_shares_of_limits(model)):
             flat = [ops.reshape(share, [-1], False) for share in shares]
-            joined = ops.concat([ops.constant(np.zeros(1, np.float32)), *flat], 0)
+            # All may be empty. Up to 2026.0, OpenVINO takes a concatenation of two for two scalars.
+            zero = ops.constant(np.zeros(1, np.float32))
+            joined = ops.concat([zero, *flat, zero], 0)
             model.add_results([ops.result(ops.reduce_max(ops.abs(joined), [0]))])
 
     def inputs(self, names: list[str], arrays: list[Any]) -> Iterator[Any]:
