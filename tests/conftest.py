@@ -14,7 +14,7 @@ from kilnc.compiler import cache
 from kilnc.compiler.codegen import machine
 from kilnc.measure import profile, timer
 from tests.support import emulation
-from tests.support.systems import CAN_EXPORT, needs_export, needs_x86
+from tests.support.systems import CAN_EXPORT, IS_X86, needs_export, needs_x86
 
 settings.register_profile(
     "seeded",
@@ -28,7 +28,7 @@ settings.load_profile("seeded")
 os.environ["KILNC_VERIFY"] = "1"
 os.environ["KILNC_CACHE_MODELS"] = "0"  # Many tests change the compiler between two compiles.
 
-if IS_X86 := target.host_architecture() == "x86_64":
+if IS_X86:
     LEVELS = ["x86-64-v2", "x86-64-v3", "x86-64-v4", "portable"]
     BFLOAT16_LEVELS = ["x86-64-v4-bf16", "x86-64-v4-amx"]
     DOT_LEVELS = ["x86-64-v3-vnni", "x86-64-v4-vnni", "x86-64-v4-amx"]

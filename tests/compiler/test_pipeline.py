@@ -18,6 +18,7 @@ from tests.support.models import (
     reference,
 )
 from tests.support.networks import encoder, random, tokens, weight
+from tests.support.systems import IS_X86
 
 
 def test_one_artifact_serves_every_batch_and_length_without_compiling(tmp_path, monkeypatch, level):
@@ -198,7 +199,9 @@ def test_placement_names_every_node():
     ("batch", "height", "width", "pads"),
     [(1, 14, 14, [1] * 4), ("n", 9, 21, [0] * 4), (2, "h", "w", [2, 0, 1, 1]), (1, 3, 4, [1] * 4)],
 )
-@pytest.mark.parametrize("level", ["x86-64-v3", "x86-64-v4"], indirect=True)
+@pytest.mark.parametrize(
+    "level", ["x86-64-v3", "x86-64-v4"] if IS_X86 else ["aarch64"], indirect=True
+)
 def test_winograd_convolution(batch, height, width, pads, level):
     b = Builder()
     x = b.input("x", (batch, 131, height, width))

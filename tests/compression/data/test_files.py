@@ -1,6 +1,7 @@
 """Folders and tables, as people save them."""
 
 import json
+import os
 from contextlib import suppress
 
 import numpy as np
@@ -198,7 +199,10 @@ def test_every_command_takes_a_folder(command, tmp_path):
     (tmp_path / "mine.py").write_text("import numpy\ndef feeds(x): return numpy.float32(x).T / 99")
     data = "--data photos --processor mine.py:feeds"
     printed = run(f"compress m.onnx {data} -o small.kiln")
-    assert "On all 6 samples, which also calibrated" in printed and "worst is photos/" in printed
+    assert (
+        "On all 6 samples, which also calibrated" in printed
+        and f"worst is photos{os.sep}" in printed
+    )
     assert "Conv" in run(f"track m.onnx small.onnx {data}")
     assert "On inputs from photos" in run(f"bench small.kiln {data} --rounds 1")
     assert "On made-up inputs" in run("bench small.kiln --rounds 1")

@@ -161,7 +161,9 @@ def _two_words(element: te.Expr, term: Variable, part: Variable) -> te.Expr:
     low, high = (
         word_of(te.substitute(element, {term: at + part.dim}), part, group) for at in (0, group)
     )
-    if isinstance(low, te.Load) and isinstance(high, te.Load):
+    if isinstance(low, te.Load) and high is te.Load(
+        low.source, (low.indices[0] + group,), low.dtype
+    ):
         return te.Load(low.source, low.indices, dtypes.uint64)
     low, high = (te.cast(word, dtypes.uint64) for word in (low, high))
     return te.apply("or", low, te.apply("shl", high, 32))
