@@ -79,7 +79,7 @@ def rounded(array):
 @needs_emulator
 @pytest.mark.parametrize(
     ("rows", "depth", "columns", "dynamic"),
-    [(1, 64, 40, ""), (7, 37, 21, ""), (33, 70, 19, "m"), (40, 45, 31, "mkn"), (1, 40, 17, "m")],
+    [(1, 64, 40, ""), (7, 37, 21, ""), (33, 70, 19, "m"), (40, 45, 31, "mn"), (1, 40, 17, "m")],
 )
 def test_bfmmla_takes_odd_rows_short_steps_and_partial_panels(
     rows, depth, columns, dynamic, tmp_path
@@ -89,7 +89,7 @@ def test_bfmmla_takes_odd_rows_short_steps_and_partial_panels(
     m, k, n = (
         z if z in dynamic else size for z, size in zip("mkn", (rows, depth, columns), strict=True)
     )
-    feeds = {"x": x, "y": y} if "k" in dynamic else {"x": x}
+    feeds = {"x": x, "y": y} if "n" in dynamic else {"x": x}
     proto = b.model(b.MatMul(b.input("x", (m, k)), b.input("y", (k, n)) if "y" in feeds else y))
     assert "bfmmla" in assembly_of(proto, "aarch64-bf16", "bf16")
     model = kilnc.compile(proto, target="aarch64-bf16", precision="bf16")

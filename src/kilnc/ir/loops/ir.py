@@ -222,9 +222,11 @@ class WarpReduce:
     combiner: te.Combiner
 
 
-@dataclass(frozen=True)
-class MmaOperand:
-    """A tensor core's operand. A line is a row of the left operand, or a column of the right."""
+class MmaOperand(NamedTuple):
+    """A tensor core's operand. A line is a row of the left operand, or a column of the right.
+
+    A tuple, since from Python 3.13 on a dataclass's `==` would take the truth of an expression.
+    """
 
     first: te.Load
     line_stride: Dim
@@ -353,7 +355,7 @@ def substitute(block: Block, mapping: Mapping[Atom, Dim]) -> Block:
             case AsyncCopy(destination, source, count, when):
                 return AsyncCopy(moved(destination), moved(source), count, when.map(index))
             case WarpMma(dot, sums, operands):
-                operands = tuple(replace(x, first=moved(x.first)) for x in operands)
+                operands = tuple(x._replace(first=moved(x.first)) for x in operands)
                 return WarpMma(dot, tuple(map(moved, sums)), operands)
         return None
 

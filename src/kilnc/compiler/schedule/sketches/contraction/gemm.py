@@ -152,8 +152,8 @@ class Gemm:
         terms = self.sums.reduce_loops[-1].axis
         if terms.dim not in self.panel_operand.indices or self.decoder or self.stored_panels:
             return False
-        if self.builder.estimate(terms.extent) < dot.depth:
-            return False
+        if not isinstance(terms.extent, int) or terms.extent < dot.depth:
+            return False  # A dynamic last step would triple the code.
         packs_fast = dot.depth <= MAX_INTERLEAVED and self.extent(self.rows) > costs.MIN_PAIRED_ROWS
         return self.has_packable_constant or packs_fast
 
