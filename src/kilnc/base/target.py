@@ -87,6 +87,7 @@ class Gpu:
     shared_bytes: int  # The most shared memory that a block may have.
     max_threads: int = 1024  # In a block.
     is_emulated: bool = False  # Its threads run in turn on one core of the CPU.
+    has_aligned_arguments: bool = True  # Each begins on a multiple of the widest access.
     # One multiprocessor of an A100, from its data sheet. The last two are round figures.
     registers: int = 1 << 16  # Of 32 bits.
     schedulers: int = 4  # A warp gets only its own scheduler's share of the rates below.

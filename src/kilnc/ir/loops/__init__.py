@@ -58,10 +58,11 @@ def _cpu_passes(target: Target) -> dict[str, Callable[[Block], Block]]:
 
 
 def _gpu_passes(target: Target) -> dict[str, Callable[[Block], Block]]:
+    is_aligned = target.gpu and target.gpu.has_aligned_arguments
     return {
         # These two passes match loops that the next two remove.
         "use_tensor_cores": lambda body: use_tensor_cores(body, target),
-        "use_async_copies": use_async_copies,
+        "use_async_copies": use_async_copies if is_aligned else lambda body: body,
         "form_grids": form_grids,
         "unroll": lambda body: unroll(body, target.lanes),
         # After unrolling, which puts a thread's elements at constant offsets from its first.

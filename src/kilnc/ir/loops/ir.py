@@ -61,6 +61,16 @@ class Buffer(te.Source):
         return te.Load(self, (offset,), self.dtype)
 
 
+class _WithExpressions:
+    """From Python 3.13 on, a dataclass's own `==` would ask for the truth of `x == x`."""
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and vars(other) == vars(self)
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+
 @dataclass(frozen=True)
 class For:
     """`extent` is at most `variable.extent`. A vector loop masks the lanes beyond `extent`."""
@@ -97,16 +107,16 @@ class If:
     otherwise: Block = ()
 
 
-@dataclass(frozen=True)
-class When:
+@dataclass(frozen=True, eq=False)
+class When(_WithExpressions):
     """A branch on data. Only sequential kernels have these, and `While`."""
 
     condition: te.Expr
     body: Block
 
 
-@dataclass(frozen=True)
-class While:
+@dataclass(frozen=True, eq=False)
+class While(_WithExpressions):
     condition: te.Expr
     body: Block
 
@@ -125,8 +135,8 @@ class Streaming:
     piece: int  # Bytes for each store. An address with less alignment gets an ordinary store.
 
 
-@dataclass(frozen=True)
-class Store:
+@dataclass(frozen=True, eq=False)
+class Store(_WithExpressions):
     """`buffer[offset] = value`, or with a combiner such as a sum, `buffer[offset] += value`.
 
     In a vector loop that `offset` does not depend on, all lanes are combined into one element.
@@ -204,8 +214,8 @@ class AsyncCopies:
     body: Block
 
 
-@dataclass(frozen=True)
-class AsyncCopy:
+@dataclass(frozen=True, eq=False)
+class AsyncCopy(_WithExpressions):
     """`cp.async` of `count` elements to shared memory. It writes zeros where `when` fails."""
 
     destination: te.Load
@@ -222,11 +232,9 @@ class WarpReduce:
     combiner: te.Combiner
 
 
-class MmaOperand(NamedTuple):
-    """A tensor core's operand. A line is a row of the left operand, or a column of the right.
-
-    A tuple, since from Python 3.13 on a dataclass's `==` would take the truth of an expression.
-    """
+@dataclass(frozen=True, eq=False)
+class MmaOperand(_WithExpressions):
+    """A tensor core's operand. A line is a row of the left operand, or a column of the right."""
 
     first: te.Load
     line_stride: Dim
@@ -355,7 +363,7 @@ def substitute(block: Block, mapping: Mapping[Atom, Dim]) -> Block:
             case AsyncCopy(destination, source, count, when):
                 return AsyncCopy(moved(destination), moved(source), count, when.map(index))
             case WarpMma(dot, sums, operands):
-                operands = tuple(x._replace(first=moved(x.first)) for x in operands)
+                operands = tuple(replace(x, first=moved(x.first)) for x in operands)
                 return WarpMma(dot, tuple(map(moved, sums)), operands)
         return None
 

@@ -67,3 +67,10 @@ def test_a_branch_inside_a_loop_that_ends_on_data():
     proto = b.model(b.Loop(9, np.array(True), x, body=body))
     feeds = [{"x": np.full((3, 4), start, np.float32)} for start in (1, 20, 0, 1)]
     assert_matches_reference(proto, *feeds, **NATIVE)
+
+
+def test_a_loop_appends_rows_that_are_no_multiple_of_a_vector():
+    b, random = Builder(), np.random.default_rng(0)
+    x = b.input("x", ("steps", 3, 8))
+    states = b.RNN(x, normal(random, 1, 7, 8), normal(random, 1, 7, 7), hidden_size=7)
+    assert_matches_reference(b.model(states), {"x": normal(random, 5, 3, 8)}, **NATIVE)

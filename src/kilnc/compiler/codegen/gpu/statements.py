@@ -19,7 +19,7 @@ from kilnc.ir.loops.ir import Block, Buffer, Kind, Scope
 from kilnc.runtime import abi
 from kilnc.runtime.abi import Emulated
 
-_MAX_ACCESS_BYTES = 16  # Every buffer is aligned to this.
+_MAX_ACCESS_BYTES = 16  # Buffers are aligned to this.
 _MAX_PRIVATE_BYTES = 16 << 10
 
 
@@ -37,6 +37,9 @@ class _GpuMemoryEmitter(MemoryEmitter):
         address, size = super().address(buffer, offset), buffer.dtype.bytes
         widths = (_MAX_ACCESS_BYTES // size >> halved for halved in range(5))
         width = next(width for width in widths if width == 1 or dims.is_multiple(offset, width))
+        gpu = self.builder.module.target.gpu
+        if buffer.scope is Scope.ARGUMENT and gpu and not gpu.has_aligned_arguments:
+            width = 1
         self.builder.alignments[address.name] = size * width
         if nvptx.is_emulated(self.builder) and width > 1 and address.lanes == 1:
             self._fail_if(

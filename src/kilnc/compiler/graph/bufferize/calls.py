@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from kilnc.base import dims
 from kilnc.compiler import ops
 from kilnc.compiler.graph.choices import GraphChoices
 from kilnc.compiler.graph.fusion.grouping import fuse_by_choice
 from kilnc.compiler.graph.fusion.outlining import KernelCall, KernelLibrary
 from kilnc.compiler.graph.layouts import BufferLayouts, choose_layouts
 from kilnc.compiler.graph.nodes import Graph, Node
-from kilnc.compiler.graph.regions import Control
+from kilnc.compiler.graph.regions import Control, Loop, Region
 
 _WITHOUT_KERNEL = (ops.control, ops.result, ops.cache)
 
@@ -49,5 +50,19 @@ def outline(graph: Graph, library: KernelLibrary, choices: GraphChoices) -> Proc
     calls: dict[Node, KernelCall | RegionCall]
     calls = {call.result: call for call in library.calls(kernels, layouts)}
     for node in (group.root for group in groups if isinstance(group.root, Control)):
-        calls[node] = RegionCall(node, [outline(x, library, choices) for x in node.region.graphs])
+        inner = _library_inside(node.region, library)
+        calls[node] = RegionCall(node, [outline(x, inner, choices) for x in node.region.graphs])
     return Procedure(graph, layouts, [calls[x.root] for x in groups if x.root in calls])
+
+
+def _library_inside(region: Region, library: KernelLibrary) -> KernelLibrary:
+    """A loop appends its outputs at any element, where a GPU's wide accesses would fault."""
+    target = library.target
+    if not (target.gpu and isinstance(region, Loop)):
+        return library
+    outputs = list(region.graphs[0].outputs.values())[region.states :]
+    starts = (at * node.dtype.bytes for at, node in zip(region.offsets, outputs, strict=True))
+    if all(dims.is_multiple(start, target.vector_bytes) for start in starts):
+        return library
+    unaligned = replace(target.gpu, has_aligned_arguments=False)
+    return KernelLibrary(replace(target, gpu=unaligned), library.winners)
