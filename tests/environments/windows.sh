@@ -23,7 +23,7 @@ fi
 # With `python` first, the other arguments go to Python and not to pytest.
 # Python under Wine can use a pipe as a standard stream, but not every kind of file.
 if [ "${1-}" = python ]; then
-    wine "$PYTHON/python.exe" "${@:2}" 2>&1 | cat
+    wine "$PYTHON/python.exe" "${@:2}" 2> >(cat >&2) | cat
 else
     true | wine "$PYTHON/python.exe" -m pytest -q -n "$(nproc)" --dist worksteal "$@" 2>&1 | cat
 fi
