@@ -56,10 +56,11 @@ def assemble(ptx, architecture, folder):
     """The bytes that `ptxas` says it spills, and the most registers that it uses."""
     (source := folder / "kernel.ptx").write_text(ptx)
     line = [ptxas(), "-v", f"-arch={architecture}", source, "-o", folder / "kernel"]
-    done = subprocess.run(line, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    # It reports on standard error, but on Windows on standard output.
+    done = subprocess.run(line, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.returncode == 0, done.stdout
     spills, registers = (
-        list(map(int, re.findall(pattern, done.stderr)))
+        list(map(int, re.findall(pattern, done.stdout)))
         for pattern in (r"(\d+) bytes spill", r"Used (\d+) registers")
     )
     assert len(registers) == ptx.count(".entry ") == len(spills) / 2
