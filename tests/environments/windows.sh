@@ -25,5 +25,8 @@ fi
 if [ "${1-}" = python ]; then
     wine "$PYTHON/python.exe" "${@:2}" 2> >(cat >&2) | cat
 else
-    true | wine "$PYTHON/python.exe" -m pytest -q -n "$(nproc)" --dist worksteal "$@" 2>&1 | cat
+    true | (
+        trap 'wineserver -k || true' EXIT # A process whose parent died while starting it never runs.
+        wine "$PYTHON/python.exe" -m pytest -q -n "$(nproc)" --dist worksteal "$@"
+    ) 2>&1 | cat
 fi

@@ -1,15 +1,14 @@
 """Products treat subnormal numbers as zero, and nothing else in the process does."""
 
-import platform
-
 import numpy as np
 import pytest
 
 import kilnc
 from tests.support.models import Builder
 from tests.support.processes import python
+from tests.support.systems import IS_X86
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 flushes")
+pytestmark = pytest.mark.skipif(not IS_X86, reason="only x86 flushes")
 TINY = np.float32(1e-40)
 
 
