@@ -19,6 +19,9 @@ KILLED = 1 if IS_WINDOWS else -signal.SIGKILL  # The status after `Popen.kill`.
 
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 needs_x86 = pytest.mark.skipif(not IS_X86, reason="needs an x86 CPU")
+needs_new_onnxruntime = pytest.mark.skipif(
+    "ORACLE_PYTHON" in os.environ, reason="an old ONNX Runtime lacks this opset or type"
+)
 CAN_EXPORT = host.name == "linux" and bool(shutil.which("cc"))
 needs_export = pytest.mark.skipif(not CAN_EXPORT, reason="the C export needs Linux and cc")
 

@@ -12,6 +12,7 @@ from kilnc.api.onnxruntime.metadata import type_name
 from kilnc.base.dtypes import NARROW
 from kilnc.ir.layout.elements import CODES, Minifloat
 from tests.support.models import Builder, assert_matches_reference, launches, normal, run
+from tests.support.systems import needs_new_onnxruntime
 
 MINIFLOATS = [dtype for dtype in NARROW if isinstance(CODES[dtype], Minifloat)]
 INTEGERS = [dtype for dtype in NARROW if not CODES[dtype].is_float]
@@ -68,6 +69,7 @@ def test_floats_round_once_and_saturate_on_request(dtype):
     assert_agrees(b.model(*(b.Cast("x", to=code_of(dtype), saturate=s) for s in (0, 1))), {"x": x})
 
 
+@needs_new_onnxruntime
 def test_powers_of_two_round_in_each_mode():
     b, to = Builder(25), TensorProto.FLOAT8E8M0
     b.input("x", ("n",))
@@ -78,6 +80,7 @@ def test_powers_of_two_round_in_each_mode():
     assert_agrees(b.model(*outputs), feeds, "onnxruntime")
 
 
+@needs_new_onnxruntime
 def test_integers_wrap_in_a_cast_but_saturate_when_quantized():
     b, outputs = Builder(25), []
     x, whole = b.input("x", ("n",)), b.input("whole", ("n",), np.int64)
@@ -169,6 +172,7 @@ def test_a_saved_model_keeps_its_types(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::kilnc.KilnWarning")
+@needs_new_onnxruntime
 def test_codes_pass_between_regions():
     b, y, feeds, expected = narrow_ends()
     folded = b.Cast(np.float32([0.5, -3]), to=TensorProto.FLOAT8E5M2)
