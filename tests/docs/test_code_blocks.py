@@ -50,7 +50,8 @@ def check_transcript(transcript, capsys):
             continue
         run_command(line)
         printed = capsys.readouterr()
-        assert matches(shown, printed.err + printed.out), f"{line}\n{printed.err}{printed.out}"
+        warned = re.sub(r"warning: .* is no faster .*\n", "", printed.err)  # A busy host decides.
+        assert matches(shown, warned + printed.out), f"{line}\n{printed.err}{printed.out}"
 
 
 @pytest.mark.parametrize("name", RUNNABLE.split())
