@@ -11,12 +11,12 @@ from pathlib import Path
 import huggingface_hub
 from quantizers import peer_files
 from suite import DEFAULT_FOLDER, Model, select
-from tasks import CALIBRATION_SAMPLES, Feeds, Task, load_task
 
 import kilnc
 from kilnc.measure.accuracy import relative_error
 from kilnc.measure.peers import Runner, start_peer
 from kilnc.measure.timer import ROUNDS, benchmark
+from tasks import CALIBRATION_SAMPLES, Feeds, Task, load_task
 
 SCORED = ["resnet50", "distilbert", "minilm"]
 

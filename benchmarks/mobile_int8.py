@@ -16,11 +16,11 @@ import numpy as np
 from applications import RAPIDOCR, packaged
 from PIL import Image, ImageDraw, ImageFilter
 from suite import DEFAULT_FOLDER
-from tasks import rows_of
 
 import kilnc
 from kilnc.measure.accuracy import relative_error
 from kilnc.measure.timer import benchmark
+from tasks import rows_of
 
 MODELS = {"classifier": ("cls", 192), "recognizer": ("rec", 320)}  # With the width of a line.
 

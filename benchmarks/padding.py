@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 from race import PEERS
 from suite import DEFAULT_FOLDER, Model, select
-from tasks import rows_of
 from transformers import AutoTokenizer
 
 import kilnc
 from kilnc.measure.peers import start_peer
 from kilnc.measure.timer import benchmark
+from tasks import rows_of
 
 BATCH = 32
 TOLERANCE = 1e-4

@@ -11,6 +11,7 @@ import openvino
 from onnxruntime import quantization
 from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 from onnxruntime.transformers import optimizer
+
 from tasks import Feeds
 
 

@@ -98,6 +98,27 @@ def test_files_of_abi_3_run_on_every_system_and_both_architectures():
     assert_close(out, TABLE + TABLE.sum(0))
 
 
+@pytest.mark.parametrize("names", [("abi2.kiln", "abi3.kiln"), ("abi3.kiln", "abi2.kiln")])
+@only_on_linux
+def test_files_from_before_and_after_abi_3_run_in_one_process(names):
+    code = """if True:
+        import kilnc, numpy, os, sys
+        from concurrent.futures import ThreadPoolExecutor
+        from kilnc.runtime.native import thread_pool
+        thread_pool.available_processors = lambda: 4
+        os.chdir(sys.argv[1])
+        ids, models = numpy.arange(70_000) % 10, []
+        answer = lambda model: next(iter(model.run({"ids": ids}).values()))
+        for name in sys.argv[2:]:
+            models.append(kilnc.load(name))
+            first = answer(models[0])
+        with ThreadPoolExecutor(4) as threads:
+            answers = list(threads.map(answer, models * 10))
+        print(all(numpy.allclose(x, first, atol=1e-5) for x in answers))
+    """
+    assert python(code, STORED, *names) == "True"
+
+
 def recurrent_model():
     b = Builder()
     weights = WEIGHTS.reshape(-1)

@@ -1,5 +1,7 @@
 """The built-in backends, and users' own."""
 
+import contextlib
+
 import numpy as np
 import onnx
 import pytest
@@ -99,7 +101,9 @@ def test_pytorch_uses_tf32_only_where_it_is_asked_for(precision, expected, monke
     monkeypatch.setattr(
         Interpreter, "__call__", lambda *_: seen.extend(x.fp32_precision for x in kinds) or []
     )
-    b = Builder()
-    run = find_backend("torch").load(b.model(b.Relu(b.input("x", (1,)))), Settings(1, precision))
-    run({"x": np.ones(1, np.float32)})
-    assert seen == [expected] * 3 and before == [kind.fp32_precision for kind in kinds]
+    monkeypatch.setattr(Interpreter, "__init__", lambda *_, device: None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "autocast", lambda *_: contextlib.nullcontext())
+    for target in "cuda", "host":
+        find_backend("torch").load(None, Settings(1, precision, target))({})
+    assert seen == [expected] * 3 + before and before == [kind.fp32_precision for kind in kinds]

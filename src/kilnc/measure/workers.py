@@ -13,15 +13,10 @@ from contextlib import suppress
 from typing import IO, Any, TypeVar
 
 from kilnc.base.system import host
+from kilnc.base.system.interpreters import start_interpreter
 
 Result = TypeVar("Result")
 
-# What a library prints must not reach the replies, not even as it is imported.
-_SERVE = f"""import os
-replies = os.fdopen(os.dup(1), "wb")
-os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-from {__name__} import serve
-serve(replies)"""
 _TIMED_OUT = "Timeout ("  # How the watchdog's report begins.
 
 
@@ -35,14 +30,13 @@ class Worker:
     """A process that starts when first called, and again after it has died."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        path = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        self._environment = {**os.environ, **path, "OPENBLAS_NUM_THREADS": "1", **environment}
+        self._environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment}
         self._process: subprocess.Popen[bytes] | None = None
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
-        return host.spawn([sys.executable, "-P", "-c", _SERVE], env=self._environment, **pipes)
+        return start_interpreter(serve, env=self._environment, **pipes)
 
     def call(self, seconds: float, function: Callable[..., Result], *arguments: Any) -> Result:
         """Raises a `WorkerFailure` if the function raises, dies or takes longer than `seconds`."""

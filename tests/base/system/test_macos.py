@@ -15,10 +15,10 @@ from kilnc.base.system import host, macos
 from kilnc.base.system.interface import C_FUNCTIONS, MONITOR_WORDS
 from kilnc.base.system.macos import MacOS
 from kilnc.compiler.codegen import machine
-from kilnc.runtime.native.elf import ObjectFile
 from kilnc.runtime.native.loader import system_code
 from tests.base.system.mock_macos import M1, M4, LibSystem
 from tests.support.networks import encoder
+from tests.support.objects import imports_of
 
 needs_linux = pytest.mark.skipif(host.name != "linux", reason="the mock of macOS runs on Linux")
 
@@ -57,7 +57,7 @@ def test_a_file_from_here_runs_there_on_pages_of_16_kb(tmp_path):
 def test_every_call_and_constant_is_in_apples_headers_and_library(tmp_path):
     """Zig carries those headers and libSystem's symbols, and so can link a program for a Mac."""
     machine._start_llvm()
-    imported = ObjectFile(system_code(MacOS(), "aarch64")).imports
+    imported = imports_of(system_code(MacOS(), "aarch64"))
     sources = (
         Path(macos.__file__).with_name(x).read_text("utf-8") for x in ("macos.py", "posix.py")
     )

@@ -15,9 +15,10 @@ from kilnc.base.system.interface import C_FUNCTIONS
 from kilnc.compiler.codegen import machine
 from kilnc.compiler.codegen.arithmetic import operate
 from kilnc.compiler.codegen.conversions import cast, from_memory, memory_type, to_memory
-from kilnc.runtime.native.elf import ObjectFile
+from kilnc.runtime.native.linker import Image
 from kilnc.runtime.native.loader import Library, function_at
 from kilnc.te.primitives import PRIMITIVES
+from tests.support.objects import imports_of
 
 WORD = ctypes.c_int64
 
@@ -112,7 +113,7 @@ def test_arithmetic_imports_only_what_every_system_has(name):
                     results.append(operate(operation, operands, dtype))
         for at, result in enumerate(results):
             builder.store(result, memory.word(at))
-    imports = ObjectFile(machine.object_code(module, built_for)).imports
+    imports = imports_of(machine.object_code(module, built_for))
     assert {"sin", "cos", "powf"} <= imports <= set(C_FUNCTIONS)
 
 
@@ -141,6 +142,13 @@ def test_a_large_frame_is_touched_page_by_page():
         module = machine.new_module(built_for := target.baseline(architecture))
         module.definitions.append(LARGE_FRAME)
         assert re.search(step, machine.assembly(module, built_for))
+
+
+def test_a_call_to_a_distant_function_goes_through_a_stub():
+    """As in a process that has held large models. A call's own offset has only 32 bits."""
+    code = compiled("declare void @far()\ndefine void @f() #0 { call void @far() ret void }")
+    image = Image([code], lambda name: 1 << 62)
+    assert (1 << 62).to_bytes(8, "little") in bytes(image._memory)
 
 
 def test_a_missing_function_is_named():

@@ -46,12 +46,16 @@ def test_idle_workers_block_and_wake_for_the_next_call(saved):
         def seconds():
             return {at: sum(times) for at, *times in process.threads() if at not in others}
 
+        def switches():  # Linux counts them by thread. A worker that polls would add some.
+            is_linux = sys.platform == "linux"
+            return is_linux and [psutil.Process(at).num_ctx_switches() for at in seconds()]
+
         def seconds_once_blocked():
             for _ in range(100):
-                before = seconds()
+                before = seconds(), switches()
                 time.sleep(0.5)
-                if before == seconds():
-                    return before
+                if before == (seconds(), switches()):
+                    return before[0]
             sys.exit("The workers keep spinning.")
 
         first = seconds_once_blocked()

@@ -55,12 +55,16 @@ def test_a_full_disk_leaves_no_half_written_file(path, tmp_path):
         class Small(io.FileIO):
             def write(self, data):
                 if super().write(data[: 2500 - self.tell()]) < len(data):
-                    raise OSError(errno.ENOSPC, "No space left")
+                    raise OSError(errno.EFBIG, "File too large")
                 return len(data)
-        opens = pathlib.Path.open
-        pathlib.Path.open = lambda path, mode="r", *rest, **options: (
-            Small(path, "x") if mode == "xb" else opens(path, mode, *rest, **options)
-        )
+        if os.name == "posix":
+            import resource
+            resource.setrlimit(resource.RLIMIT_FSIZE, (2500, 2500))
+        else:
+            opens = pathlib.Path.open
+            pathlib.Path.open = lambda path, mode="r", *rest, **options: (
+                Small(path, "x") if mode == "xb" else opens(path, mode, *rest, **options)
+            )
         sys.stderr = sys.stdout
         try:
             main(["compile", sys.argv[1], "-o", sys.argv[2] + "/m.kiln", "--shape", "mask=2x9"])
@@ -68,7 +72,7 @@ def test_a_full_disk_leaves_no_half_written_file(path, tmp_path):
             print(end.code)
     """
     (tmp_path / "m.kiln").write_bytes(b"precious")
-    assert python(code, path, tmp_path).endswith("m.kiln: No space left.\n2")
+    assert python(code, path, tmp_path).endswith("m.kiln: File too large.\n2")
     assert (tmp_path / "m.kiln").read_bytes() == b"precious" and not list(tmp_path.rglob("*.part"))
     assert compiling(path, tmp_path).communicate()[1] == ""
     assert_right(path, tmp_path)

@@ -16,24 +16,19 @@ import os
 import pickle
 import signal
 import subprocess
-import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import NoReturn, TypeVar
+from typing import IO, NoReturn, TypeVar
 
-from kilnc.base.system import host
+from kilnc.base.system.interpreters import has_interpreter, start_interpreter
 
 Item = TypeVar("Item")
 _Share = Iterator[tuple[int, Item]]
 
 # Starting a helper takes about as long as compiling a third as many kernels.
 _ITEMS_PER_FORK, _ITEMS_PER_INTERPRETER = 3, 12
-_SERVE = f"""import sys
-sys.path[:] = sys.argv[2:]
-from {__name__} import _serve_spawned
-_serve_spawned(int(sys.argv[1]))"""
 
 
 def shared_with_helpers(
@@ -43,8 +38,7 @@ def shared_with_helpers(
     if hasattr(os, "fork"):
         return with_forks(items, work, min(processors, len(items) // _ITEMS_PER_FORK) - 1)
     count = min(processors, len(items) // _ITEMS_PER_INTERPRETER) - 1
-    # A frozen program's executable would start that program again.
-    return with_interpreters(items, work, 0 if getattr(sys, "frozen", False) else count)
+    return with_interpreters(items, work, count if has_interpreter() else 0)
 
 
 def _untaken(items: Sequence[Item], taken: mmap.mmap) -> _Share[Item]:
@@ -98,10 +92,10 @@ def with_interpreters(
                 file.write(bytes(len(items)) + pickle.dumps((work, list(map(_pickled, items)))))
                 file.flush()
                 share = _untaken(items, stack.enter_context(mmap.mmap(file.fileno(), 0)))
-            command = [sys.executable, "-P", "-c", _SERVE, str(len(items)), *sys.path]
             for _ in range(count):
                 quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-                stack.callback(stack.enter_context(host.spawn(command, stdin=file, **quiet)).kill)
+                helper = start_interpreter(_serve_spawned, len(items), stdin=file, **quiet)
+                stack.callback(stack.enter_context(helper).kill)
         yield share
 
 
@@ -112,7 +106,7 @@ def _pickled(item: object) -> bytes:
     return b""
 
 
-def _serve_spawned(count: int) -> None:
+def _serve_spawned(_replies: IO[bytes], count: int) -> None:
     gc.disable()
     taken = mmap.mmap(os.dup(0), 0)  # On Windows, `mmap` takes descriptor 0 for no file.
     work, items = pickle.loads(taken[count:])

@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 
 from kilnc.base.target import NVPTX, Target
 from kilnc.compiler.codegen.builder import Module
+from kilnc.runtime.native.loader import target_machine
 
 
 def new_module(target: Target) -> Module:
@@ -37,13 +38,7 @@ def _start_llvm() -> None:
 @cache
 def _machine(triple: str, cpu: str, features: str, opt_level: int) -> Any:
     _start_llvm()
-    return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu,
-        features=features,
-        opt=opt_level,
-        reloc="pic",
-        codemodel="small",
-    )
+    return target_machine(triple, cpu, features, opt_level)
 
 
 class _PassManager(llvm.ModulePassManager):  # type: ignore[misc]

@@ -51,7 +51,3 @@ class ObjectFile:
                 for at, info, section, offset in _SYMBOL.iter_unpack(bodies[number]):
                     name = names[at : names.index(0, at)].decode() if info >> 4 else ""
                     self.symbols.append(Symbol(name, section, offset))
-
-    @property
-    def imports(self) -> set[str]:
-        return {symbol.name for symbol in self.symbols if symbol.name and not symbol.section}

@@ -19,13 +19,18 @@ from kilnc.runtime.native.linker import Image
 fork_safe(llvm.ffi.lib._lock)  # llvmlite holds this around every call into LLVM.
 
 
+def target_machine(triple: str, cpu: str, features: str, opt_level: int) -> Any:
+    """For the one code model whose relocations the linker knows."""
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=cpu, features=features, opt=opt_level, reloc="pic", codemodel="small"
+    )
+
+
 def system_code(system: System, architecture: str) -> bytes:
     """The object code of the `system.` functions. LLVM must have started that architecture."""
     target = baseline(architecture)
     text = f"{system.definitions()}\nattributes #0 = {{ {target.attributes} }}"
-    machine = llvm.Target.from_triple(target.triple).create_target_machine(
-        features=target.llvm_features, opt=0, reloc="pic", codemodel="small"
-    )
+    machine = target_machine(target.triple, "", target.llvm_features, 0)
     with machine, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         return bytes(machine.emit_object(module))
 

@@ -16,17 +16,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any
+from typing import IO, Any
 
 from kilnc.base.errors import KilnError, brief
 from kilnc.base.locks import fork_safe
 from kilnc.base.system import host
-
-# The worker finds modules where the program does, and none in the current folder.
-_BOOTSTRAP = f"""import sys
-sys.path[:] = sys.argv[2:]
-from {__package__}.processes import serve
-serve(int(sys.argv[1]))"""
+from kilnc.base.system.interpreters import has_interpreter, start_interpreter
 
 _lock = fork_safe(threading.Lock())
 _running: set[subprocess.Popen[bytes]] = set()
@@ -52,15 +47,14 @@ def call_worker(function: str, *arguments: Any) -> Any:
 
     Unnamed files carry the messages: the program's forks would keep a pipe from ever closing.
     """
-    if getattr(sys, "frozen", False) or not sys.executable:  # It would start the program again.
+    if not has_interpreter():
         raise KilnError("There is no Python interpreter to compile in. Use background=False.")
-    paths = [os.path.abspath(path) for path in sys.path]  # noqa: PTH100
-    command = [sys.executable, "-P", "-c", _BOOTSTRAP, str(os.getpid()), *paths]
     with tempfile.TemporaryFile() as request, tempfile.TemporaryFile() as reply:
         request.write(pickle.dumps((function, arguments)))
         request.seek(0)
         with delaying_exit():
-            worker = host.spawn(command, stdin=request, stdout=reply, stderr=subprocess.DEVNULL)
+            streams = {"stdin": request, "stdout": reply, "stderr": subprocess.DEVNULL}
+            worker = start_interpreter(serve, os.getpid(), **streams)
             _running.add(worker)
         status = worker.wait()
         with delaying_exit():
@@ -86,7 +80,7 @@ def _stop_workers() -> None:
             worker.wait()
 
 
-def serve(parent: int) -> None:
+def serve(reply: IO[bytes], parent: int) -> None:
     """The worker's side of `call_worker`."""
 
     def watch_parent() -> None:
@@ -94,8 +88,7 @@ def serve(parent: int) -> None:
         host.kill_group(os.getpid())
 
     threading.Thread(target=watch_parent, daemon=True).start()
-    with os.fdopen(os.dup(1), "wb") as reply:
-        os.dup2(2, 1)  # What a library prints must not reach the reply.
+    with reply:
         try:
             name, arguments = pickle.load(sys.stdin.buffer)
             outcome = getattr(import_module(f"{__package__}.worker"), name)(*arguments), ""

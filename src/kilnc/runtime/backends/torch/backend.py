@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -42,7 +42,7 @@ class Torch(Backend):
                 with (
                     torch.inference_mode(),
                     torch.autocast(device, torch.bfloat16, autocast),
-                    tf32_if(settings.precision == "tf32"),
+                    tf32_if(settings.precision == "tf32") if settings.wants_gpu else nullcontext(),
                 ):
                     inputs = {name: torch.tensor(x, device=device) for name, x in feeds.items()}
                     outputs = interpreter(inputs)
