@@ -108,6 +108,8 @@ def test_a_cache_that_evicts_still_does_after_narrowing(tmp_path):
     result = kilnc.compress(folder / "model.onnx", text, weights="int4")
     attributes = (x for node in result.model.graph.node for x in node.attribute)
     assert [x.i for x in attributes if x.name == "sliding_window_cache"] == [1, 1]
+    rows = kilnc.track(folder / "model.onnx", result.model, text)
+    assert rows and all(row["compiled_to_compressed"] < 0.1 for row in rows)
 
 
 def test_a_language_model_from_text(tmp_path):

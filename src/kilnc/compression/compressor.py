@@ -137,7 +137,7 @@ def compress(
         raise InputError("Calibration needs data. Give some, or a plan to apply.")
 
     given, targets = read_source(model), _targets(target)
-    source = _with_growing_caches(given)
+    source = without_eviction(given)
     options = FileOptions(processor, column, label_column, max_samples)
     samples, scored = _read([data, score_data], source, options, progress)
     if samples and scored:
@@ -197,7 +197,7 @@ def explain(
     target: str | Sequence[str] = "host",
 ) -> list[dict[str, str]]:
     """The rule that governs each tensor at each stage. No data is needed."""
-    network = _open_network(_with_growing_caches(read_source(model)), None, None)
+    network = _open_network(without_eviction(read_source(model)), None, None)
     configuration = Configuration(config)
     strategies, rows = configuration.strategies, []
     if weights is not None or names_a_method(strategies(QUANTIZER)):
@@ -209,11 +209,6 @@ def explain(
     if quantize:
         rows += QConfigMapping(network, strategies(QUANTIZER), _targets(target)).explanation()
     return rows
-
-
-def _with_growing_caches(source: SourceModel) -> SourceModel:
-    """Samples begin with empty caches, so their logits do not depend on what is evicted."""
-    return without_eviction(source, [x.name for x in source.proto.graph.input])
 
 
 def _targets(names: str | Sequence[str]) -> list[Target]:

@@ -27,8 +27,8 @@ from kilnc.base.system.interpreters import has_interpreter, start_interpreter
 Item = TypeVar("Item")
 _Share = Iterator[tuple[int, Item]]
 
-# Starting a helper takes about as long as compiling a third as many kernels.
-_ITEMS_PER_FORK, _ITEMS_PER_INTERPRETER = 3, 12
+# Each process needs this many kernels for a helper's start to pay. The second is timed under Wine.
+_ITEMS_PER_FORK, _ITEMS_PER_INTERPRETER = 3, 24
 
 
 def shared_with_helpers(

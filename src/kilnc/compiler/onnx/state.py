@@ -54,8 +54,12 @@ def state_pairs(model: onnx.ModelProto, state: Mapping[str, str] | str | None) -
     return dict(state)
 
 
-def without_eviction(source: SourceModel, state: Collection[str]) -> SourceModel:
-    """A stream's cache grows, so windowed attention need not evict from it. Its mask remains."""
+def without_eviction(source: SourceModel, state: Collection[str] | None = None) -> SourceModel:
+    """A stream's cache grows, so windowed attention need not evict from it. Its mask remains.
+
+    By default any input may be such a cache, as in compression, whose samples start with none.
+    """
+    state = {x.name for x in source.proto.graph.input} if state is None else state
     if not any(x.i for x in _evictions(source.proto, state).values()):
         return source
     for attribute in _evictions(proto := deepcopy(source.proto), state).values():

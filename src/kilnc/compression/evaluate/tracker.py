@@ -17,6 +17,7 @@ from kilnc.base.dtypes import Array
 from kilnc.base.errors import ConfigurationError, ModelError
 from kilnc.base.progress import Progress
 from kilnc.compiler.onnx import ModelSource, read_source
+from kilnc.compiler.onnx.state import without_eviction
 from kilnc.compression.config.configuration import Configuration, Strategy
 from kilnc.compression.config.documents import Document
 from kilnc.compression.config.methods import TRACKER, register_method
@@ -74,7 +75,7 @@ def track(
         the part of `compiled_to_original` that its inputs did not already have.
     """
     options = FileOptions(processor, column, max_samples=max_samples)
-    sources = read_source(original), read_source(compressed)
+    sources = [without_eviction(read_source(model)) for model in (original, compressed)]
     samples = read_samples(data, Signature.of_source(sources[0]), options, progress)
     before, after = (Network(source, thread_count(threads), samples.shapes) for source in sources)
     strategies = Configuration(config, TRACKER).strategies(TRACKER)
