@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, TypeGuard
 
 from kilnc import te
@@ -134,9 +134,7 @@ class MemoryEmitter:
         builder = self.builder
         width = min(streams.piece, builder.module.target.vector_bytes) if streams else 1
         if mask is not None:
-            if self._has_masks and not stored.is_float:
-                mask = mask & self._opaque_truth
-            self._masked("store", stored, address, [stored, address, mask], "void")
+            self._store_masked(stored, address, mask)
         elif not streams or streams.when.never or stored.lanes * alignment(stored.element) % width:
             builder.store(stored, address)
         else:
@@ -147,6 +145,16 @@ class MemoryEmitter:
             builder.branch(
                 applies, lambda: builder.emit(stream), lambda: builder.store(stored, address)
             )
+
+    def _store_masked(self, stored: Value, address: Value, mask: Value) -> None:
+        builder = self.builder
+        if self._has_masks and not stored.is_float:
+            mask = mask & self._opaque_truth
+        masked = partial(self._masked, "store", stored, address, [stored, address, mask], "void")
+        if self._has_masks or stored.lanes == 1:
+            masked()
+        else:  # Most vectors of a dynamic remainder are full.
+            builder.branch(builder.any(~mask), masked, lambda: builder.store(stored, address))
 
     @cached_property
     def _opaque_truth(self) -> Value:
