@@ -6,6 +6,7 @@ capitals is a weight. An integer input holds indices below the least size, and `
 
 from __future__ import annotations
 
+from itertools import product
 from typing import NamedTuple
 
 Sizes = dict[str, dict[str, int]]
@@ -170,6 +171,9 @@ for size, stride in (2, 2), (3, 2), (3, 1), (13, 1), (31, 1):
     window = f"<kernel_shape={[size] * 2}, strides={[stride] * 2}, pads={[(size - 1) // 2] * 4}> $"
     for name in "MaxPool", "AveragePool":
         add(f"{name} {size} by {stride}", MAP, window, IMAGE)
+for name, stride in product(("MaxPool", "AveragePool"), (1, 2)):
+    window = f"<kernel_shape=[3,3], strides=[{stride},{stride}], pads=[1,1,1,1]> $"
+    add(f"{name} of a photo by {stride}", RGB, window, PHOTO)
 add("MaxPool with indices", MAP, "y, i = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)", IMAGE)
 add("LpPool", MAP, "<kernel_shape=[3,3]> $", IMAGE)
 for name in "GlobalAveragePool", "GlobalMaxPool", "MeanVarianceNormalization":

@@ -26,7 +26,7 @@ from kilnc.compiler.graph.quantize.block_products import block_product_rule
 from kilnc.compiler.graph.quantize.integer_products import integer_product_rule
 from kilnc.compiler.graph.regions import bottom_up
 from kilnc.compiler.graph.rewriter import rewrite
-from kilnc.compiler.graph.rewrites import algebra, idioms, narrow_weights
+from kilnc.compiler.graph.rewrites import algebra, idioms, narrow_weights, planes
 from kilnc.compiler.graph.rewrites.attention import recognize_attention
 from kilnc.compiler.graph.rewrites.convolution import drop_idle_taps, gate_weights_rule
 from kilnc.compiler.graph.rewrites.float16_promotion import promote_float16
@@ -153,7 +153,9 @@ def _choose_algorithms(
         graph = rewrite(graph, rules)
     graph = round_products(graph) if bfloat16 else graph
     last = [narrow_weights.widen_in_product, narrow_weights.gather_from_tied_weights]
-    return graph if target.gpu else rewrite(graph, [*last, gate_weights_rule(choices)])
+    return (
+        graph if target.gpu else rewrite(graph, [*last, gate_weights_rule(choices), *planes.RULES])
+    )
 
 
 def _host_code(program: Program, target: Target) -> tuple[bytes, bytes]:

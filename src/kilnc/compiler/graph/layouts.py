@@ -21,7 +21,8 @@ from kilnc.ir.layout import Layout, Tag
 
 Order = tuple[int, ...]
 
-_POOLS = (ops.max_pool, ops.sum_pool, ops.average_pool)
+POOLS = (ops.max_pool, ops.sum_pool, ops.average_pool)
+CONVOLUTIONS = (ops.convolve, ops.winograd_result, ops.line_result, ops.roi_align)
 
 
 @dataclass
@@ -214,7 +215,7 @@ def _materialize_results(graph: Graph) -> Graph:
         if isinstance(node, Control):
             return node
         is_opaque = isinstance(node, Operation) and _is_given(node) and not is_loop_state(node)
-        is_turned = _makes_channels_last(node) and _has_many_channels(node)
+        is_turned = _makes_channels_last(node) and has_many_channels(node)
         if isinstance(node, Operation) and node.is_a(ops.convolve):
             is_turned = is_turned and _wants_channels_last(node)
         if (
@@ -235,11 +236,13 @@ def _materialize_results(graph: Graph) -> Graph:
 
 
 def _is_aliased(node: Node, graph: Graph) -> bool:
-    """Whether it is a reshape that joins dynamic axes. Its copy would divide for each vector."""
+    """Whether it is a reshape that no kernel stores cheaply: one that joins dynamic axes, where
+    each vector would need a division, or one that cuts a product's rows."""
     if not (isinstance(node, Operation) and node.is_a(ops.reshape) and node.shape):
         return False
     last = node.inputs[0].shape[-1:]
-    is_joined = bool(dims.symbols(last)) and last != node.shape[-1:]
+    is_costly = bool(dims.symbols(last)) or node.inputs[0].is_a(ops.matmul)
+    is_joined = is_costly and last != node.shape[-1:]
     is_known = graph.defined_sizes.keys().isdisjoint(node.instance.symbols)
     return is_joined and is_known and node in graph.outputs.values() and not graph.consumers[node]
 
@@ -249,20 +252,20 @@ def _channels_last(rank: int) -> Order:
 
 
 def _wants_channels_last(node: Operation) -> bool:
-    if node.is_a(*_POOLS, ops.grid_sample) and not node.inputs[0].is_constant:
-        return _has_many_channels(node) and not (node.is_a(*_POOLS) and _stays_inside(node))
+    if node.is_a(*POOLS, ops.grid_sample) and not node.inputs[0].is_constant:
+        return has_many_channels(node) and not (node.is_a(*POOLS) and stays_inside(node))
     if not node.is_a(ops.convolve) or node.inputs[0].is_constant:
         return node.is_a(ops.winograd_image, ops.line_image, ops.roi_align)
     image = node.inputs[0]
     in_words = image.dtype.is_integer and image.dtype.bytes < WORD
-    return node["groups"] > 1 or in_words or _has_many_channels(image)
+    return node["groups"] > 1 or in_words or has_many_channels(image)
 
 
-def _has_many_channels(image: Node) -> bool:
+def has_many_channels(image: Node) -> bool:
     return dims.typical(image.shape[1]) >= costs.MIN_CHANNELS_LAST
 
 
-def _stays_inside(pool: Operation) -> bool:
+def stays_inside(pool: Operation) -> bool:
     """If so, lanes can run along a line of the image with no masks."""
     stage = pool.instance.stages[0]
     if stage.body is None or not stage.body.loads:
@@ -272,9 +275,9 @@ def _stays_inside(pool: Operation) -> bool:
 
 
 def _makes_channels_last(node: Node) -> bool:
-    if isinstance(node, Operation) and node.is_a(*_POOLS, ops.grid_sample):
+    if isinstance(node, Operation) and node.is_a(*POOLS, ops.grid_sample):
         return _wants_channels_last(node)
-    return node.is_a(ops.convolve, ops.winograd_result, ops.line_result, ops.roi_align)
+    return node.is_a(*CONVOLUTIONS)
 
 
 def _order(node: Operation, inputs: list[Node], graph: Graph, layouts: BufferLayouts) -> Order:
@@ -285,7 +288,7 @@ def _order(node: Operation, inputs: list[Node], graph: Graph, layouts: BufferLay
         return _view_order(node, layouts.order(inputs[0])) if inputs else plain
     feeds_convolution = any(_wants_channels_last(r) and r.inputs[0] is node for r in consumers)
     is_product = node.kind is OperatorKind.CONTRACTION or node.is_a(ops.attend)
-    if _makes_channels_last(node) or (feeds_convolution and not (is_product or node.is_a(*_POOLS))):
+    if _makes_channels_last(node) or (feeds_convolution and not (is_product or node.is_a(*POOLS))):
         return _channels_last(node.rank)
     order = plain
     if not is_product:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from operator import add
+from operator import add, mul
 
 from kilnc import te
 from kilnc.base import dims, dtypes
@@ -40,6 +40,17 @@ class Window:
     before: Shape
     after: Shape
     overhang: bool = False  # Whether the last window may reach past the padding: ceil mode.
+    is_padded: bool = False  # Whether a pool's operand already has the `margins` around its data.
+
+    @property
+    def margins(self) -> tuple[Shape, Shape]:
+        """How far any window can reach before the data, and after it."""
+        return self.before, tuple(map(add, self.after, (stride - 1 for stride in self.strides)))
+
+    def space_of(self, x: Tensor) -> Shape:
+        """The extents of the data in a pool's operand."""
+        axes = zip(x.shape[2:], *self.margins, strict=True)
+        return tuple(extent - (low + high) * self.is_padded for extent, low, high in axes)
 
     def pooled_counts(self, space: Shape) -> tuple[Shape, list[Requirement]]:
         """As `counts`, but a window may be larger than the padded input, as in ONNX Runtime.
@@ -86,6 +97,8 @@ class Window:
 
     def taps_near(self, position: Shape, space: Shape) -> tuple[list[Dim], list[Dim]]:
         """Reduction indices, and their taps. A long window is cut to the length of the input."""
+        if self.is_padded:
+            return (taps := self.taps()), taps
         indices, taps = [], []
         for axis, (size, dilation) in enumerate(zip(self.size, self.dilations, strict=True)):
             length: Dim = size
@@ -106,17 +119,18 @@ class Window:
 
 
 def _pool(x: Tensor, window: Window, reducer: te.Reducer, outside: float, name: str) -> Tensor:
-    counts, requirements = window.pooled_counts(x.shape[2:])
+    counts, requirements = window.pooled_counts(space := window.space_of(x))
 
     def element(*at: Dim) -> Expr:
-        indices, taps = window.taps_near(at[2:], x.shape[2:])
+        indices, taps = window.taps_near(at[2:], space)
         source = list(window.positions(at[2:], taps))
-        is_inside = dims.inside(source, x.shape[2:])
-        if reducer is te.max and window.always_meets(x.shape[2:]):
+        is_inside = dims.inside(source, space)
+        if window.is_padded:
+            source, is_inside = list(map(add, source, window.before)), dims.ALWAYS
+        elif reducer is te.max and window.always_meets(space):
             # A maximum can take the nearest element twice, which needs no branch.
             clamped = (
-                dims.minimum(dims.maximum(i, 0), n - 1)
-                for i, n in zip(source, x.shape[2:], strict=True)
+                dims.minimum(dims.maximum(i, 0), n - 1) for i, n in zip(source, space, strict=True)
             )
             source, is_inside = list(clamped), dims.ALWAYS
         value = x[[*at[:2], *source]].astype(dtypes.accumulator(x.dtype))
@@ -189,13 +203,24 @@ def average_pool(
             return window.size[axis]
         start = index * window.strides[axis] - window.before[axis]
         low = -window.before[axis] if count_padding else 0
-        high = x.shape[2 + axis] + (window.after[axis] if count_padding else 0)
+        high = window.space_of(x)[axis] + (window.after[axis] if count_padding else 0)
         first = dims.maximum(dims.ceil_div(low - start, window.dilations[axis]), 0)
         end = dims.minimum(dims.ceil_div(high - start, window.dilations[axis]), window.size[axis])
         return end - first
 
+    def counts_along(axis: int) -> Tensor:
+        def count(index: Dim) -> Expr:
+            return te.cast(taps_inside(axis, index), sums.dtype)
+
+        return te.tabulate((sums.shape[2 + axis],), count, "counts")
+
+    # On planes the count differs from lane to lane, so each axis's counts are stored.
+    tables = [counts_along(axis) for axis in range(x.rank - 2) if window.is_padded]
+
     def element(*at: Dim) -> Expr:
-        count = dims.product(taps_inside(axis, index) for axis, index in enumerate(at[2:]))
+        count: Expr | Dim = dims.product(taps_inside(*pair) for pair in enumerate(at[2:]))
+        if tables and not isinstance(count, int):
+            count = reduce(mul, (table[index] for table, index in zip(tables, at[2:], strict=True)))
         return (sums[at] / count).astype(x.dtype)
 
     return te.tabulate(sums.shape, element, "average_pool")
