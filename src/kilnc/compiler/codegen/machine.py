@@ -77,13 +77,20 @@ def _optimize(parsed: Any, machine: Any) -> None:
 
 
 @contextmanager
-def _without_strength_reduction(target: Target) -> Iterator[None]:
-    """`addresses.py` has done it. The option is global, and Numba may be using LLVM too."""
-    llvm.set_option("kilnc", f"-disable-lsr={not target.gpu:d}")
+def _without_needless_passes(target: Target) -> Iterator[None]:
+    """LLVM's options are global, and Numba may be using it too."""
+    is_needless = {
+        "lsr": not target.gpu,  # `addresses.py` has done the strength reduction.
+        "post-ra": target.architecture == "x86_64",  # Its cores reorder instructions themselves.
+    }
+    options = [f"-disable-{name}" for name, disabled in is_needless.items() if disabled]
+    for option in options:
+        llvm.set_option("kilnc", f"{option}=1")
     try:
         yield
     finally:
-        llvm.set_option("kilnc", "-disable-lsr=0")
+        for option in options:
+            llvm.set_option("kilnc", f"{option}=0")
 
 
 def object_code(module: Module, target: Target, optimize: bool = True) -> bytes:
@@ -92,11 +99,11 @@ def object_code(module: Module, target: Target, optimize: bool = True) -> bytes:
         return assembly(module, target).encode()
     with (
         _prepared(module, target, optimize) as (machine, parsed),
-        _without_strength_reduction(target),
+        _without_needless_passes(target),
     ):
         return bytes(machine.emit_object(parsed))
 
 
 def assembly(module: Module, target: Target) -> str:
-    with _prepared(module, target, True) as (machine, parsed), _without_strength_reduction(target):
+    with _prepared(module, target, True) as (machine, parsed), _without_needless_passes(target):
         return str(machine.emit_assembly(parsed))
