@@ -52,7 +52,7 @@ class DType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self in (int7, nibble):
+        if self in INTERNAL:
             return np.dtype(f"{self.kind}8")
         if hasattr(np, self.name):
             return np.dtype(self.name)
@@ -96,6 +96,9 @@ bfloat16 = DType("bfloat16", "float", 16)
 # An int8 that is known to lie within ±INT7_BOUND. Only the compiler makes these, from weights.
 int7, INT7_BOUND = DType("int7", "int", 8), 64
 nibble = DType("nibble", "uint", 8)  # Likewise a uint8 below 16. It exists only inside kernels.
+# An int7 whose products can be added four at a time in 16 bits. See `quantize/small_weights.py`.
+summable_int7 = DType("summable_int7", "int", 8)
+INTERNAL = (int7, summable_int7, nibble)
 
 COMPUTABLE = (
     *(bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64),

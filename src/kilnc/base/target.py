@@ -23,9 +23,9 @@ WARP = 32  # Threads in a GPU's warp.
 class DotInstruction:
     """An instruction that multiplies words of narrow elements pair by pair, and adds them up.
 
-    A vector instruction takes one word per lane. A matrix instruction (AMX, or a GPU's tensor
-    cores) does that for `rows` rows and `words` words at once. A paired one (Arm's `smmla`) lies
-    between them: it has a block of 2 x 2 sums in one vector register, and takes two words for each.
+    A vector instruction takes `words` words per lane. A matrix instruction (AMX, or a GPU's tensor
+    cores) does that for `rows` rows at once. A paired one (Arm's `smmla`) lies between them: it has
+    a block of 2 x 2 sums in one vector register.
     """
 
     name: str
@@ -195,10 +195,13 @@ _AMX = (*_BF16, "amx-tile", "amx-bf16", "amx-int8")
 _ON_INT16 = DotInstruction("pmaddwd", (dtypes.int16, dtypes.int16), dtypes.int32, temporaries=2)
 # It adds pairs of products in 16 bits, which wider weights would saturate.
 _ON_INT7 = DotInstruction("pmaddubsw", (dtypes.int7, dtypes.uint8), dtypes.int32, temporaries=2)
+_ON_SUMMABLE = replace(
+    _ON_INT7, name="pmaddubsw_twice", operands=(dtypes.summable_int7, dtypes.uint8), words=2
+)
 _ON_NIBBLES = replace(_ON_INT7, name="pmaddubsw_nibbles", operands=(dtypes.nibble, dtypes.int8))
 _ON_BYTES = DotInstruction("vpdpbusd", (dtypes.uint8, dtypes.int8), dtypes.int32)
 _ON_BFLOAT16 = DotInstruction("vdpbf16ps", (dtypes.bfloat16, dtypes.bfloat16), dtypes.float32)
-_PLAIN_DOTS = (_ON_INT16, _ON_INT7, _ON_NIBBLES)
+_PLAIN_DOTS = (_ON_INT16, _ON_INT7, _ON_SUMMABLE, _ON_NIBBLES)
 _VNNI_DOTS = (_ON_INT16, _ON_BYTES)
 _BF16_DOTS = (*_VNNI_DOTS, _ON_BFLOAT16)
 _AMX_DOTS = (

@@ -61,7 +61,7 @@ class _Pickler(pickle.Pickler):
     """Rebuilds values through their constructors, which intern them in the worker."""
 
     def reducer_override(self, value: Any) -> Any:
-        if value is dtypes.int7 or value is dtypes.nibble:
+        if isinstance(value, dtypes.DType) and value in dtypes.INTERNAL:
             return value.name  # As a global: users cannot name it.
         if isinstance(value, dtypes.DType):
             return dtypes.as_dtype, (value.name,)

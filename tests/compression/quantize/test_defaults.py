@@ -9,6 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 import kilnc
+from kilnc.compiler.graph.quantize.small_weights import MAX_SUM, largest_sums
 from tests.compression.helpers import DATA, PERCEPTRON, RESNET, dense, error_of
 from tests.support.models import Builder, normal
 from tests.support.networks import images, weight
@@ -84,3 +85,18 @@ def test_huge_finite_weights_are_refused():
 def test_a_gpu_is_no_target():
     with pytest.raises(kilnc.ConfigurationError, match="only for CPUs"):
         kilnc.compress(RESNET, images(2), target="cuda")
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_without_vnni_only_channels_with_large_runs_get_coarser_scales(is_transposed):
+    b, weights = Builder(), weight(64, 2)
+    weights[:, 0], weights[5, 1] = 1, 9
+    x = b.input("x", ("n", 64))
+    y = b.Gemm(x, weights.T.copy(), transB=1) if is_transposed else b.MatMul(x, weights)
+    model = kilnc.compress(
+        b.model(y), {"x": normal(np.random.default_rng(0), 8, 64)}, target="x86-64-v3"
+    ).model
+    (codes,) = (x for x in map(numpy_helper.to_array, model.graph.initializer) if x.ndim == 2)
+    codes = codes.T if is_transposed else codes
+    assert largest_sums(codes, 0).max() <= MAX_SUM
+    assert codes[:, 0].max() < 40 and codes[5, 1] == 63

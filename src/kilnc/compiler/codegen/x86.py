@@ -75,6 +75,12 @@ def pmaddubsw(sums: Value, signed: Value, unsigned: Value) -> Value:
     return _widened(sums, _pair_sums(unsigned, signed).reinterpreted("i32", _register_lanes(sums)))
 
 
+def pmaddubsw_twice(sums: Value, *words: Value) -> Value:
+    """Two steps in five instructions, of which three multiply. It is exact for `summable_int7`."""
+    first, second = (_pair_sums(words[at + 1], words[at]) for at in (0, 2))
+    return _widened(sums, (first + second).reinterpreted("i32", _register_lanes(sums)))
+
+
 def pmaddubsw_nibbles(sums: Value, nibbles: Value, signed: Value) -> Value:
     return pmaddubsw(sums, signed, nibbles)
 
@@ -86,7 +92,7 @@ def pmaddubsw_halves(halves: Value, nibbles: Value, signed: Value) -> Value:
     return _fenced(total.reinterpreted("i32", lanes).resized(halves.lanes))
 
 
-_ON_BYTES = (vpdpbusd, pmaddubsw, pmaddubsw_nibbles, pmaddubsw_halves)
+_ON_BYTES = (vpdpbusd, pmaddubsw, pmaddubsw_twice, pmaddubsw_nibbles, pmaddubsw_halves)
 DOTS: dict[str, Callable[..., Value]] = {
     dot.__name__: dot for dot in (vdpbf16ps, pmaddwd, add_halves, *_ON_BYTES)
 }

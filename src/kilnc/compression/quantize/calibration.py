@@ -14,6 +14,7 @@ import numpy as np
 from kilnc.base.dtypes import Array
 from kilnc.base.errors import InputError
 from kilnc.base.progress import Progress
+from kilnc.compiler.graph.quantize.small_weights import MAX_SUM, RUN, largest_sums
 from kilnc.compression.config.rules import EXIT, Rule, Use
 from kilnc.compression.data.samples import Samples
 from kilnc.compression.graph.execution import Probe, View
@@ -165,10 +166,21 @@ def _weight_grid(network: Network, name: str, factors: _Factors, qconfig: QConfi
     assert qconfig.encoding is not None
     layer, encoding, rule = network.layers[name], qconfig.encoding, qconfig.rules["calibrate"]
     weights = network.finite_weights(layer)
-    rows = layer.by_output(layer.scale_inputs(weights, factors) if factors else weights)
+    rows = layer.by_output(weights := layer.scale_inputs(weights, factors) if factors else weights)
     rows = np.sort(rows if encoding.per_channel else rows.reshape(1, -1))
     symmetric, counts = encoding.symmetric is not False, np.ones(rows.shape[1])
     steps = 2**encoding.bits - 1 - symmetric
     ends = np.array([_range(rule, Distribution(row, counts, steps, symmetric)) for row in rows])
     low, high = ends.T if encoding.per_channel else ends[0]
+    if encoding.summable and symmetric and layer.activation:
+        least = _summable_scales(layer, weights)
+        high = np.maximum(high, (least if encoding.per_channel else least.max()) * (steps // 2))
     return Grid.spanning(low, high, encoding.bits, signed=True, symmetric=symmetric)
+
+
+def _summable_scales(layer: Layer, weights: Array) -> Array:
+    """The least for each output channel. Rounding adds up to half a step to each of four terms."""
+    if layer.groups > 1 or layer.input_channels % RUN:
+        return np.zeros(layer.output_channels)
+    sums = layer.by_output(largest_sums(weights, 1 - layer.output_axis))
+    return np.asarray(sums.max(1) / (MAX_SUM - 2))

@@ -33,13 +33,14 @@ class Encoding:
     symmetric: bool | None = None  # By default weights are symmetric, and activations are not.
     per_channel: bool = True  # For weights.
     dynamic: bool = False
+    summable: bool = False  # For symmetric weights: four of their products add up in 16 bits.
 
 
 @register_method("quantizer", "static", stage="quantize")
 def static(
-    nbits: Bits = 8, symmetric: bool | None = None, per_channel: bool = True
+    nbits: Bits = 8, symmetric: bool | None = None, per_channel: bool = True, summable: bool = False
 ) -> Encoding | None:
-    return None if nbits == -1 else Encoding(nbits, symmetric, per_channel)
+    return None if nbits == -1 else Encoding(nbits, symmetric, per_channel, summable=summable)
 
 
 @register_method("quantizer", "dynamic", stage="quantize")
@@ -125,7 +126,7 @@ class QConfigMapping:
 
     def _defaults(self, use: Use) -> dict[str, Rule]:
         is_multiplied = use.role == "weight" and self.network.layers[use.node].activation
-        bits = {"nbits": 7} if is_multiplied and self._needs_7_bits else {}
+        bits = {"nbits": 7, "summable": True} if is_multiplied and self._needs_7_bits else {}
         return {
             "calibrate": built_in(QUANTIZER, _default_calibration(use)),
             "quantize": built_in(QUANTIZER, "static", **bits),

@@ -91,10 +91,15 @@ def _word_store(store: Store, part: Variable, count: int, lane: Variable) -> Sto
 def _dot(store: Store, part: Variable, count: int, target: Target) -> Store | None:
     pair, sums = narrow_factors(store.value), store.buffer
     dot = pair and target.dot(pair[0].dtype, pair[1].dtype, sums.dtype)
-    if not pair or not dot or count != dot.group:
+    if not pair or not dot or count != dot.depth:
         return None
     ordered = pair if pair[0].dtype is dot.operands[0] else pair[::-1]
-    words = (word_of(factor, part, count) for factor in ordered)
+    inner = Variable(part.name, dot.group)
+    words = (
+        word_of(te.substitute(factor, {part: inner.dim + first}), inner, dot.group)
+        for first in range(0, count, dot.group)
+        for factor in ordered
+    )
     value = te.Intrinsic(dot.name, (sums[store.offset], *words), sums.dtype)
     return Store(sums, store.offset, value)
 

@@ -47,8 +47,8 @@ class Operands:
         random, dtype = np.random.default_rng(seed), tensor.dtype
         if tensor.name in self.indices or dtype is dtypes.bool_:
             values = random.integers(0, 2 if dtype is dtypes.bool_ else self._bound or 1, _PERIOD)
-        elif dtype is dtypes.int7:
-            values = random.integers(-dtypes.INT7_BOUND, dtypes.INT7_BOUND + 1, _PERIOD)
+        elif dtype in (dtypes.int7, dtypes.summable_int7):  # Small enough for both.
+            values = random.integers(-dtypes.INT7_BOUND // 2, dtypes.INT7_BOUND // 2, _PERIOD)
         elif dtype.is_float:  # Mostly positive, so that roots and logarithms are rarely NaN.
             values = random.uniform(-0.5, 1, _PERIOD)  # type: ignore[assignment]
         else:

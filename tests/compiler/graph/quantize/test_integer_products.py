@@ -257,6 +257,6 @@ def test_the_pass_takes_the_scales_out_of_the_sum(name, sums):
     scale = constant(0.5, dtypes.float32)
     x = op.dequantize(tensor("x", 4, 16, dtype=dtypes.uint8), scale, 3)
     w = op.dequantize(graphs.weight("w", 16, 9, dtype=dtypes.int8), scale, 0)
-    w.inputs[0].read()[0] = 64 if "int7" in sums else 127
+    w.inputs[0].read()[:] = 64 if "int7" in sums else 127
     rule = integer_product_rule(target.find_target(name))
     assert show(rewrite(graph_of(op.matmul(x, w)), [rule])) == f"mul(float32({sums}), 0.25)"

@@ -5,7 +5,7 @@
 The byte dot instruction takes its operands as they are, a uint8 and an int8 on x86 and two int8 on
 Arm, and a zero-point compensation is added to its sums. Without it, or between two activations,
 operands are centred in 16 bits: x86's older instruction for bytes saturates, unless the weights
-have only 7 bits, as ONNX Runtime's quantizer makes them with `reduce_range`.
+have only 7 bits, as ONNX Runtime's quantizer makes them with `reduce_range`: see `small_weights`.
 """
 
 from __future__ import annotations
@@ -17,11 +17,12 @@ import numpy as np
 
 from kilnc import te
 from kilnc.base import dims
-from kilnc.base.dtypes import INT7_BOUND, DType, float32, int7, int8, int16, int32, uint8
+from kilnc.base.dtypes import DType, float32, int7, int8, int16, int32, uint8
 from kilnc.base.target import WORD, Target
 from kilnc.compiler import ops
 from kilnc.compiler.graph.folding import apply, known
-from kilnc.compiler.graph.nodes import Constant, Graph, Node, Operation, constant
+from kilnc.compiler.graph.nodes import Graph, Node, Operation, constant
+from kilnc.compiler.graph.quantize.small_weights import small_type
 from kilnc.compiler.graph.rewriter import Rule
 from kilnc.compiler.graph.rewrites.winograd import pays_in_integers
 
@@ -126,9 +127,9 @@ def integer_product_rule(target: Target) -> Rule:
             left = left if left.values.dtype is wanted else left.flipped()
             right = right if right.values.dtype is int8 else right.flipped()
             sums = _compensated(node, left, right, int8)
-        elif _suits_7_bits(node, right.values, target):
+        elif small := _small_type(node, right.values, target):
             left = left if left.values.dtype is uint8 else left.flipped()
-            sums = _compensated(node, left, right, int7)
+            sums = _compensated(node, left, right, small)
         else:
             sums = _product(node, left.stored_as_int16(), right.stored_as_int16(), int16)
         if node.dtype is int32:
@@ -147,17 +148,12 @@ def _suits_bytes(node: Operation, right: _Quantized, target: Target) -> bool:
     return right.values.is_constant or right.values.rank == 2
 
 
-def _suits_7_bits(node: Operation, weights: Node, target: Target) -> bool:
+def _small_type(node: Operation, weights: Node, target: Target) -> DType | None:
     """Winograd's convolution is faster still, and needs 16 bits."""
-    if not target.dots_on([int7]) or pays_in_integers(node, target):
-        return False
-    while isinstance(weights, Operation) and weights.is_simple_view:
-        weights = weights.inputs[0]
     is_grouped = node.is_a(ops.convolve) and node["groups"] > 1
-    if is_grouped or not isinstance(weights, Constant) or weights.dtype is not int8:
-        return False
-    values = weights.read()
-    return bool(values.min(initial=0) >= -INT7_BOUND and values.max(initial=0) <= INT7_BOUND)
+    if is_grouped or not target.dots_on([int7]) or pays_in_integers(node, target):
+        return None
+    return small_type(weights, _summed_axes(node))
 
 
 def _compensated(node: Operation, left: _Quantized, right: _Quantized, stored: DType) -> Node:

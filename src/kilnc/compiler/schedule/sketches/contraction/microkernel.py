@@ -59,7 +59,7 @@ def register_tiles(shape: GemmShape, target: Target, for_tuner: bool = False) ->
     def registers(rows: int, vectors: int) -> int:
         if shape.is_paired:  # A register for each pair of rows, and the panel passes through one.
             return math.ceil(rows / 2) * (2 * vectors + 1)
-        return rows * vectors + (vectors if rows > 1 else 1)
+        return rows * vectors + (vectors if rows > 1 else 1) * (shape.dot.words if shape.dot else 1)
 
     return [
         RegisterTile(rows, vectors)
