@@ -53,7 +53,10 @@ def race_suite(arguments: argparse.Namespace) -> None:
 
 
 def score_stages(arguments: argparse.Namespace) -> None:
-    """Each stage resumes from the last one's checkpoint, so the minutes add up to a full run."""
+    """Each stage resumes from the last one's checkpoint, so the minutes add up to a full run.
+
+    The exception is distillation, which prunes anew with its gradients.
+    """
     from tasks import load_task, training_sentences
 
     (entry,) = select(arguments.models or ["distilbert"])

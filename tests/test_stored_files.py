@@ -19,6 +19,13 @@ from tests.support.processes import python
 STORED = Path(__file__).parent / "stored"
 TABLE = np.linspace(-1, 1, 80, dtype=np.float32).reshape(10, 8)
 WEIGHTS = np.cos(np.arange(96, dtype=np.float32)).reshape(8, 12)
+ON_FOUR_THREADS = """
+import kilnc, numpy, os, sys
+from concurrent.futures import ThreadPoolExecutor
+from kilnc.runtime.native import thread_pool
+thread_pool.available_processors = lambda: 4
+os.chdir(sys.argv[1])
+"""
 
 
 def stored_model():
@@ -66,11 +73,6 @@ def test_a_stored_artifact_still_runs(name):
 @only_on_linux
 def test_old_and_new_files_share_the_newer_pool_in_either_order(names):
     code = """if True:
-        import kilnc, numpy, os, sys
-        from concurrent.futures import ThreadPoolExecutor
-        from kilnc.runtime.native import thread_pool
-        thread_pool.available_processors = lambda: 4
-        os.chdir(sys.argv[1])
         ids, (x, y) = numpy.arange(70_000) % 10, numpy.ones((2, 900, 70), "f")
         answer = lambda model: b"".join(x.tobytes() for x in model.run({"ids": ids}).values())
         models, libraries, answers, sums = [], [], set(), set()
@@ -87,7 +89,7 @@ def test_old_and_new_files_share_the_newer_pool_in_either_order(names):
         entries = {model._pool._functions[1] for model in models}
         print(len(answers), *sums, newest.version, entries == {newest._functions[1]})
     """
-    assert python(code, STORED, *names) == "1 901.0 2 True"
+    assert python(ON_FOUR_THREADS + code, STORED, *names) == "1 901.0 2 True"
 
 
 def test_files_of_abi_3_run_on_every_system_and_both_architectures():
@@ -102,11 +104,6 @@ def test_files_of_abi_3_run_on_every_system_and_both_architectures():
 @only_on_linux
 def test_files_from_before_and_after_abi_3_run_in_one_process(names):
     code = """if True:
-        import kilnc, numpy, os, sys
-        from concurrent.futures import ThreadPoolExecutor
-        from kilnc.runtime.native import thread_pool
-        thread_pool.available_processors = lambda: 4
-        os.chdir(sys.argv[1])
         ids, models = numpy.arange(70_000) % 10, []
         answer = lambda model: next(iter(model.run({"ids": ids}).values()))
         for name in sys.argv[2:]:
@@ -116,7 +113,7 @@ def test_files_from_before_and_after_abi_3_run_in_one_process(names):
             answers = list(threads.map(answer, models * 10))
         print(all(numpy.allclose(x, first, atol=1e-5) for x in answers))
     """
-    assert python(code, STORED, *names) == "True"
+    assert python(ON_FOUR_THREADS + code, STORED, *names) == "True"
 
 
 def recurrent_model():

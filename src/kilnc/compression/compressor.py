@@ -294,6 +294,7 @@ def _make_tools(
         inputs = pipeline.network.fingerprint, samples and samples.digest()
         pipeline.checkpoints = pipeline.checkpoints.keyed_by(*inputs)
     pruner = None
+    distiller = Distiller(network, configuration, samples) if distill and samples else None
     if density:
         data = samples and stacked(samples, network)
         strategies, lanes = configuration.strategies(PRUNER), max(x.lanes for x in pipeline.targets)
@@ -305,8 +306,9 @@ def _make_tools(
             pipeline.progress,
             block_share=block_share,
             lanes=lanes,
+            measure_influence=distiller.influence if distiller else None,
         )
-    return pruner, Distiller(network, configuration, samples) if distill and samples else None
+    return pruner, distiller
 
 
 def _run_stages(

@@ -105,7 +105,10 @@ class Pipeline:
         options = pruner.block_share, pruner.lanes
         is_usual = options == (1, find_target().lanes)
         settings = pruner.explanation() if is_usual else (pruner.explanation(), options)
-        return self.checkpoints.keyed_by(plan or settings).resume_or_run("pruned", run)
+        by_influence = ["by influence"] if pruner.measure_influence else []
+        return self.checkpoints.keyed_by(plan or settings, *by_influence).resume_or_run(
+            "pruned", run
+        )
 
     def prune(self, pruner: Pruner, plan: PrunerPlan | None) -> tuple[onnx.ModelProto, PrunerPlan]:
         proto, details = self.apply_pruner(pruner, plan)

@@ -65,7 +65,8 @@ def test_gradients_pass_through_upsampling():
 def test_a_loss_that_turns_nan_keeps_the_last_good_weights():
     with pytest.warns(kilnc.KilnWarning, match="turned NaN.*last good weights"):
         result = distilled(distiller(optimizer="sgd", learning_rate=1e20))
-    assert result.model == distilled(None).model
+    *_, pruned, trained = result.report["stages"]
+    assert trained["output_error"] == pruned["output_error"] < 1
 
 
 def test_what_cannot_be_trained_is_said_at_once(monkeypatch):

@@ -10,6 +10,7 @@ from kilnc.base.dims import Condition, Dim, Symbol
 from kilnc.base.target import Target
 from kilnc.compiler.codegen.builder import Builder, Module, Value
 from kilnc.compiler.codegen.indices import IndexEmitter
+from kilnc.compiler.codegen.kernel import runtime_function
 from kilnc.compiler.codegen.machine import new_module
 from kilnc.ir import program
 from kilnc.runtime import abi
@@ -25,31 +26,25 @@ def emit_driver(steps: _Steps, sizes: Sequence[Symbol], target: Target) -> Modul
         _DriverEmitter(builder, steps, sizes).run()
     with module.function(abi.ENTRY_SYMBOL, "i32", ["ptr"], linkage="") as builder:
         builder.store(0, builder.parameters[0].word(abi.Call.FAULT))
-        builder.call(_runtime(builder, abi.Runtime.ENTER), "void", builder.parameters)
+        builder.call(runtime_function(builder, abi.Runtime.ENTER), "void", builder.parameters)
         status = builder.call("@run_steps", "i32", builder.parameters)
-        builder.call(_runtime(builder, abi.Runtime.LEAVE), "void", builder.parameters)
+        builder.call(runtime_function(builder, abi.Runtime.LEAVE), "void", builder.parameters)
         builder.ret(status)
     with module.function("record_time", "void", ["ptr", "ptr", "i64"]) as builder:
         _record_time(builder)
     with module.function("is_cancelled", "i1", ["ptr"]) as builder:
         polls = ~builder.load(builder.parameters[0].word(abi.Call.POLL)).equals(0)
         builder.return_if(~polls, polls)
-        ask = _runtime(builder, abi.Runtime.IS_CANCELLED)
+        ask = runtime_function(builder, abi.Runtime.IS_CANCELLED)
         builder.ret(builder.call(ask, "i64", builder.parameters) > 0)
     return module
-
-
-def _runtime(builder: Builder, function: abi.Runtime) -> Value:
-    """In a function whose first parameter is the call."""
-    table = builder.load(builder.parameters[0].word(abi.Call.RUNTIME), "ptr")
-    return builder.load(table.word(function), "ptr")
 
 
 def _record_time(builder: Builder) -> None:
     """When profiling, add to a step's duration. `run` turns the durations into end times."""
     call, last_time, step = builder.parameters
     with builder.when(~(clocks := builder.load(call.word(abi.Call.CLOCKS), "ptr")).equals(0)):
-        now = builder.call(_runtime(builder, abi.Runtime.NOW), "i64", [])
+        now = builder.call(runtime_function(builder, abi.Runtime.NOW), "i64", [])
         spent = builder.load(clocks.word(step)) + now - builder.load(last_time)
         builder.store(spent, clocks.word(step))
         builder.store(now, last_time)
@@ -133,7 +128,9 @@ class _DriverEmitter:
         return self.blocks.word(2 * number)
 
     def reserve(self, block: Value, size: Value) -> Value:
-        return self.builder.call(_runtime(self.builder, abi.Runtime.RESERVE), "ptr", [block, size])
+        return self.builder.call(
+            runtime_function(self.builder, abi.Runtime.RESERVE), "ptr", [block, size]
+        )
 
     def demand(self, size: Value) -> Value:
         word = self.call.word(abi.Call.DEMAND)

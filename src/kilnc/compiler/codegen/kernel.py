@@ -56,6 +56,12 @@ def emit_kernel(function: Function, symbol: str, target: Target) -> tuple[Module
     return module, resources
 
 
+def runtime_function(builder: Builder, function: abi.Runtime) -> Value:
+    """In a function whose first parameter is the call."""
+    table = builder.load(builder.parameters[0].word(abi.Call.RUNTIME), "ptr")
+    return builder.load(table.word(function), "ptr")
+
+
 def checks_indices(function: Function) -> bool:
     stores = ir.stores(function.body)
     values = (value for store in stores for value in (store.value, te.index_value(store.offset)))
@@ -162,8 +168,7 @@ class _CpuEmitter(StatementEmitter):
         count = self.indices(dims.product(variable.extent for variable in statement.variables))
         most = dims.maximum(statement.divisible.extent, 1) if statement.divisible else 1
         launch = [builder.symbol(name), self.arguments, count, self.useful_threads(statement)]
-        runtime = builder.load(self.call.word(abi.Call.RUNTIME), "ptr")
-        function = builder.load(runtime.word(abi.Runtime.LAUNCH), "ptr")
+        function = runtime_function(builder, abi.Runtime.LAUNCH)
         builder.call(function, "void", [self.call, *launch, self.indices(most)])
 
     def useful_threads(self, statement: ir.Parallel) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import util
 
 import onnx
@@ -14,6 +14,7 @@ from kilnc.compression.config.configuration import Configuration
 from kilnc.compression.config.methods import DISTILLER
 from kilnc.compression.data.samples import Samples
 from kilnc.compression.distill.losses import Losses, Options
+from kilnc.compression.graph.influence import Influence
 from kilnc.compression.graph.network import Network
 from kilnc.compression.storage.checkpoints import Checkpoints, StageResult
 
@@ -29,6 +30,13 @@ class Distiller:
 
         check_operators(teacher.source)
         self.masks: Mapping[str, tuple[Array, int]] = {}  # As from `Pruner.masks`.
+
+    def influence(
+        self, tensors: Sequence[str], samples: Samples, progress: Progress
+    ) -> dict[str, Influence]:
+        from kilnc.compression.distill.gradients import measure_influence
+
+        return measure_influence(self.teacher, tensors, samples, progress)
 
     def train(
         self, student: onnx.ModelProto, checkpoints: Checkpoints, progress: Progress

@@ -21,7 +21,7 @@ from kilnc.compression.config.rules import Rule
 from kilnc.compression.data.samples import Arrays, Samples
 from kilnc.compression.distill.batches import Step, TrainingBatches
 from kilnc.compression.distill.losses import Losses, Options
-from kilnc.compression.distill.student import Student
+from kilnc.compression.distill.student import Student, torch_threads
 from kilnc.compression.graph.execution import Probe
 from kilnc.compression.graph.network import Network
 from kilnc.compression.storage.checkpoints import Checkpoints, StageResult
@@ -127,12 +127,8 @@ class Trainer:
         self._optimizer.step()
 
     def train(self, checkpoints: Checkpoints, progress: Progress) -> StageResult:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(self._threads)
-        try:
+        with torch_threads(self._threads):
             summary = self._train(checkpoints, progress)
-        finally:
-            torch.set_num_threads(threads)
         if summary.diverged:
             warnings.warn(
                 f"The loss turned NaN or infinite after {summary.steps} steps, so distillation has "

@@ -23,37 +23,46 @@ def sample_rows(count: int, batches: int, random: np.random.Generator) -> Array:
 class Moments:
     def __init__(self, tensor: str, features: int, diagonal: bool = False) -> None:
         """Covariances are of the first `features` columns with all, or if `diagonal` variances."""
-        self.count, self.features, self._tensor, self._diagonal = 0, features, tensor, diagonal
-        self._pending: list[Array] = []
+        self.features, self._tensor, self._diagonal = features, tensor, diagonal
+        self._pending: list[tuple[Array, Array]] = []
+        self._total = self._squares = 0.0  # Of the rows' weights.
         self._sums: Array = np.zeros(())
         self._products: Array = np.zeros((), np.float32)
         self._origin: Array = np.zeros(())  # Near the mean, so that float32 does not cancel.
 
-    def add(self, rows: Array) -> None:
+    @property
+    def count(self) -> float:
+        """The number of rows, or of equally weighted ones that would tell as much."""
+        return self._total and self._total * (self._total / self._squares)
+
+    def add(self, rows: Array, weights: Array | None = None) -> None:
         if not is_moderate(rows):
             raise InputError(f"The tensor {self._tensor!r} has {IMMODERATE}. Fix the data.")
-        self._pending.append(rows)
-        self.count += len(rows)
-        if sum(map(len, self._pending)) >= _MIN_FLUSHED_ROWS:
+        weights = np.ones(len(rows), np.float32) if weights is None else weights
+        self._pending.append((rows, weights))
+        self._total += float(weights.sum())
+        self._squares += float(weights @ weights)
+        if sum(len(rows) for rows, _ in self._pending) >= _MIN_FLUSHED_ROWS:
             self._flush()
 
     def _flush(self) -> None:
         if not self._pending:
             return
-        rows, self._pending = np.concatenate(self._pending), []
+        (rows, weights), self._pending = map(np.concatenate, zip(*self._pending, strict=True)), []
         self._origin = self._origin if self._origin.ndim else rows.mean(0)
-        rows = rows - self._origin
-        self._sums = self._sums + rows.sum(0, np.float64)
+        rows, roots = rows - self._origin, np.sqrt(weights)[:, None]
+        rows *= roots
+        self._sums = self._sums + (rows * roots).sum(0, np.float64)
         products = np.square(rows).sum(0) if self._diagonal else rows[:, : self.features].T @ rows
         self._products = products + self._products
 
     @cached_property
     def mean(self) -> Array:
         self._flush()
-        return self._origin + self._sums / self.count
+        return self._origin + self._sums / self._total
 
     @property
     def covariance(self) -> Array:
         drift = self.mean - self._origin
         excess = drift * drift if self._diagonal else np.outer(drift[: self.features], drift)
-        return self._products / self.count - excess  # type: ignore[no-any-return]
+        return self._products / self._total - excess  # type: ignore[no-any-return]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,7 +15,7 @@ from kilnc.base.progress import Progress
 from kilnc.compression.config.methods import register_method
 from kilnc.compression.data.samples import Samples
 from kilnc.compression.graph.execution import Probe, View
-from kilnc.compression.graph.layers import Layer
+from kilnc.compression.graph.influence import Influence
 from kilnc.compression.graph.moments import MAX_FEATURES, Moments, sample_rows
 from kilnc.compression.graph.network import Network
 from kilnc.compression.prune.groups import Group
@@ -143,10 +143,17 @@ class EvidenceCollector:
     """Runs the data through the model once, the first time that a method needs statistics."""
 
     def __init__(
-        self, network: Network, groups: Iterable[Group], samples: Samples | None, progress: Progress
+        self,
+        network: Network,
+        groups: Iterable[Group],
+        samples: Samples | None,
+        progress: Progress,
+        influences: Callable[[], Mapping[str, Influence]],
     ) -> None:
+        """`influences` are those of the consumers' results, by layer."""
         self._network, self._samples, self._progress = network, samples, progress
-        self._consumers = [network.layers[name] for group in groups for name in group.consumers]
+        self._consumers = {x: network.layers[x] for group in groups for x in group.consumers}
+        self._influences = influences
 
     def evidence(self, group: Group) -> Evidence:
         layers, weights = self._network.layers, self._network.finite_weights
@@ -157,11 +164,14 @@ class EvidenceCollector:
         return Evidence(
             len(group),
             [matrix.reshape(len(group), -1) for matrix in rows],
-            lambda: [self._statistics(layer, channels.ravel()) for layer, channels in consumers],
+            lambda: [self._statistics(name, x.ravel()) for name, x in group.consumers.items()],
         )
 
-    def _statistics(self, layer: Layer, channels: Array) -> ConsumerStatistics:
+    def _statistics(self, name: str, channels: Array) -> ConsumerStatistics:
+        layer = self._consumers[name]
         weights = layer.by_input(self._network.finite_weights(layer))
+        if influence := self._influences().get(name):
+            weights = weights @ influence.directions
         moments = self._moments[layer.activation, layer.channel_axis]
         covariance, mean = moments.covariance, moments.mean
         if layer.groups > 1 and covariance.ndim > 1:  # Other groups' channels cannot compensate.
@@ -176,12 +186,17 @@ class EvidenceCollector:
     def _moments(self) -> dict[View, Moments]:
         if self._samples is None:
             raise InputError("Ranking channels by activations needs data. Give some, or use `l1`.")
-        widths = {(x.activation, x.channel_axis): x.input_channels for x in self._consumers}
+        views = {name: (x.activation, x.channel_axis) for name, x in self._consumers.items()}
+        widths = {views[name]: layer.input_channels for name, layer in self._consumers.items()}
+        tokens = {views[name]: influence.tokens for name, influence in self._influences().items()}
         moments = {view: Moments(view[0], n, n > MAX_FEATURES) for view, n in widths.items()}
         self._progress("Compiling", 0, 1)
         probe, random = Probe(self._network, widths, self._samples.shapes), np.random.default_rng(0)
-        for batch in self._samples.with_progress(self._progress, "Ranking channels"):
+        batches = self._samples.with_progress(self._progress, "Ranking channels")
+        for number, batch in enumerate(batches):
             for view, values in probe(batch.feeds).items():
                 rows = values.reshape(-1, widths[view])
-                moments[view].add(rows[sample_rows(len(rows), len(self._samples), random)])
+                chosen = sample_rows(len(rows), len(self._samples), random)
+                weights = tokens[view][number][chosen] if view in tokens else None
+                moments[view].add(rows[chosen], weights)
         return moments

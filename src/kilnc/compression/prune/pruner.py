@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import islice
@@ -21,6 +21,8 @@ from kilnc.compression.config.configuration import Strategy
 from kilnc.compression.config.methods import PRUNER, register_method
 from kilnc.compression.config.rules import Rule, Rules, Use, built_in
 from kilnc.compression.data.samples import Samples
+from kilnc.compression.graph.influence import Influence
+from kilnc.compression.graph.moments import MAX_FEATURES
 from kilnc.compression.graph.network import Network
 from kilnc.compression.prune.blocks import elimination, find_blocks
 from kilnc.compression.prune.groups import Group, find_groups
@@ -29,6 +31,8 @@ from kilnc.compression.prune.propagation import find_dependencies
 from kilnc.compression.prune.refit import refit
 from kilnc.compression.prune.slicing import KeepMask, slice_model
 from kilnc.compression.storage.plans import GroupPlan, PrunerPlan
+
+MeasureInfluence = Callable[[Sequence[str], Samples, Progress], Mapping[str, Influence]]
 
 
 @dataclass(frozen=True)
@@ -61,11 +65,13 @@ class Pruner:
         expects_data: bool = False,
         block_share: float = 1,
         lanes: int = 0,
+        measure_influence: MeasureInfluence | None = None,
     ) -> None:
         """`network` must keep its dynamic dimensions, since the pruned model has to as well.
 
         With `expects_data`, the defaults are those for a run with samples. That is for `explain`.
         `lanes` is the vector width of the CPU that will serve, and by default this one's.
+        With `measure_influence`, errors count by how far they move the model's outputs.
         """
         self._has_data, self._progress = expects_data or bool(samples), progress
         self.network, self.samples, self.density = network, samples, density
@@ -80,8 +86,26 @@ class Pruner:
             "rank": built_in(PRUNER, "reconstruction" if self._has_data else "l1"),
             "refit": built_in(PRUNER, "least_squares"),
         }
-        collector = EvidenceCollector(network, self.groups.values(), samples, progress)
+        self.measure_influence = measure_influence
+        collector = EvidenceCollector(
+            network, self.groups.values(), samples, progress, lambda: self._influences
+        )
         self.evidence, self.ranking = cache(collector.evidence), cache(self._ranking)
+
+    @cached_property
+    def _influences(self) -> dict[str, Influence]:
+        """For the consumers that work on tokens."""
+        network, names = self.network, (x for one in self.groups.values() for x in one.consumers)
+        results = {
+            network.nodes[name].output[0]: name
+            for name in names
+            if network.nodes[name].op_type != "Conv"
+            and network.layers[name].output_channels <= MAX_FEATURES
+        }
+        if not (self.measure_influence and self.samples and results):
+            return {}
+        found = self.measure_influence(list(results), self.samples, self._progress)
+        return {results[tensor]: influence for tensor, influence in found.items()}
 
     def _all_uses(self) -> Iterator[Use]:
         producers = {name for group in self.groups.values() for name in group.producers}
@@ -220,7 +244,7 @@ class Pruner:
             layers = {
                 x: (dampings[x], keep_mask(outputs[x])) for x in dampings if x in pruned.layers
             }
-            refit(self.network, pruned, layers, self.samples, self._progress)
+            refit(self.network, pruned, layers, self.samples, self._progress, self._influences)
         return proto
 
     def masks(self, plan: PrunerPlan) -> dict[str, tuple[Array, int]]:

@@ -20,6 +20,7 @@ from kilnc.base.progress import Progress
 from kilnc.compiler.onnx.protos import attributes_of
 from kilnc.compression.data.layerwise import LayerwiseRunner
 from kilnc.compression.data.samples import Samples
+from kilnc.compression.graph.influence import Influence
 from kilnc.compression.graph.layers import Layer
 from kilnc.compression.graph.moments import MAX_FEATURES, Moments, sample_rows
 from kilnc.compression.graph.network import Network
@@ -33,6 +34,7 @@ def refit(
     layers: Mapping[str, tuple[float, Array]],
     samples: Samples,
     progress: Progress,
+    influences: Mapping[str, Influence],
 ) -> None:
     """Updates `pruned` in place. `layers` has each one's damping and its mask of kept outputs."""
     teacher, student = (LayerwiseRunner(x.source, samples, x.threads) for x in (original, pruned))
@@ -53,9 +55,9 @@ def refit(
                 np.moveaxis(exact.compress(is_kept, axis) - ours, axis, -1)
                 for ours, exact in zip(*streams, strict=True)
             )
-        moments = _observe(
-            zip(pairs, drifts, strict=False), len(samples), node, layer, weights, target
-        )
+        tokens = influences[name].tokens if name in influences else repeat(None)
+        batches = zip(pairs, drifts, tokens, strict=False)
+        moments = _observe(batches, len(samples), node, layer, weights, target)
         change, shift = _solve(moments, damping, bias is not None)
         values = {layer.weights: weights + (layer.ungrouped(change) if change.size else 0)}
         if bias:
@@ -90,7 +92,7 @@ def _own_bias(network: Network, name: str, stored: Mapping[str, onnx.TensorProto
 
 
 def _observe(
-    inputs: Iterable[tuple[tuple[Array, Array], Array | None]],
+    inputs: Iterable[tuple[tuple[Array, Array], Array | None, Array | None]],
     batches: int,
     node: onnx.NodeProto,
     layer: Layer,
@@ -99,15 +101,17 @@ def _observe(
 ) -> list[Moments]:
     """For each convolution group, the moments of the layer's input features and output errors.
 
-    `inputs` has the pruned and the exact input for each batch, and the error of any stream.
+    For each batch, `inputs` has the pruned and the exact input, the error of any stream, and any
+    weights of the rows.
     """
     new, old = (x.reshape(*x.shape[:2], -1).mT for x in map(layer.grouped, (weights, target)))
     features = new.shape[1] if new.shape[1] <= MAX_FEATURES else 0  # 0 fits only the bias.
     moments, random = [Moments(node.input[0], features) for _ in new], np.random.default_rng(0)
-    for pair, drift in inputs:
+    for pair, drift, tokens in inputs:
         windows = [_windows(x, node, layer, weights.shape[2:]) for x in pair]
         positions = windows[0].shape[: -1 - len(weights.shape[2:])]
-        rows = np.unravel_index(sample_rows(int(np.prod(positions)), batches, random), positions)
+        chosen = sample_rows(int(np.prod(positions)), batches, random)
+        rows = np.unravel_index(chosen, positions)
         shape = len(rows[0]), layer.groups, -1
         pruned, exact = (x[rows].reshape(shape).swapaxes(0, 1) for x in windows)
         errors = exact @ old - pruned @ new
@@ -115,7 +119,7 @@ def _observe(
             errors += np.atleast_2d(drift)[rows].reshape(shape).swapaxes(0, 1)
         columns = np.concatenate([pruned[..., :features], errors], 2)
         for group, values in zip(moments, columns, strict=True):
-            group.add(values)
+            group.add(values, None if tokens is None else tokens[chosen])
     return moments
 
 
