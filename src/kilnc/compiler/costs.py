@@ -113,6 +113,7 @@ MIN_BFLOAT16_DEPTH = 16  # Terms of a sum that is worth rounding its operands. F
 MIN_CHANNELS_LAST = 8  # Channels. With fewer, reading planes costs less than a transpose. Fitted.
 SEPARATE_POOLING = 2  # Times as many taps as one axis after another would take. Fitted.
 MAX_PADDED_GROWTH = 2  # Of the padded copy that a pool on planes reads. Limit.
+MIN_PLANE_WIDTH = 64  # For a lone depthwise convolution of many channels to run on planes. Fitted.
 MIN_PLANE_PIXELS = 1024  # For a lone pointwise convolution to run on planes. Fitted.
 MAX_MERGED_PROJECTIONS = 4  # The kernel that packs their weights has a branch for each. Limit.
 BRIEF_PRODUCT = 1 << 21  # Multiply-adds for each thread, of which a launch is 1%. Counted.

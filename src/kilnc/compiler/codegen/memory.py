@@ -66,7 +66,7 @@ class MemoryEmitter:
             mask = None
         if stride in (0, span):
             stored = self.load_dense(self.address(buffer, base), element, count, mask)
-        elif span == 1 and _is_short(stride) and (mask is None or self._masks_loads(dtype)):
+        elif span == 1 and _is_short(stride) and (mask is None or self._masks_span(dtype, stride)):
             stored = self._load_shuffled(buffer, base, count, stride, mask)
         elif stride is not None and span == 1 and dims.is_within(stride, 2):
             stored = self._load_or_repeat(self.address(buffer, base), element, count, stride, mask)
@@ -171,10 +171,10 @@ class MemoryEmitter:
         """Whether masked loads and stores are as fast as plain ones."""
         return "avx512bw" in self.builder.module.target.features
 
-    def _masks_loads(self, dtype: DType) -> bool:
-        """AVX2's masked loads are fast too, but exist only for words and double words."""
+    def _masks_span(self, dtype: DType, stride: int) -> bool:
+        """AVX2 has fast masked loads of words too, but a longer stride's masks cost too much."""
         has_avx2 = "avx2" in self.builder.module.target.features
-        return self._has_masks or (has_avx2 and dtype.bytes >= WORD)
+        return self._has_masks or (has_avx2 and dtype.bytes >= WORD and stride == 2)
 
     def _spread_mask(self, mask: Value | None, count: int, stride: int) -> Value:
         lanes = [count if lane % stride else lane // stride for lane in range(count * stride)]

@@ -30,7 +30,7 @@ from kilnc.compiler.ops.blockwise import (
     unpack_bytes,
 )
 from kilnc.compiler.ops.caches import append, append_ragged, cache, checked_position
-from kilnc.compiler.ops.contractions import convolve, matmul
+from kilnc.compiler.ops.contractions import convolve, convolve_planes, matmul
 from kilnc.compiler.ops.elementwise import (
     ELEMENTWISE,
     Operator,

@@ -95,3 +95,12 @@ def convolve(
 
     shape = (x.shape[0], filters, *space)
     return _contract("convolve", shape, factors, [channel, *taps], requirements, widen)
+
+
+def convolve_planes(
+    x: Tensor, weights: Tensor, *, strides: tuple[int, ...], dilations: tuple[int, ...]
+) -> Tensor:
+    """A depthwise `convolve` for which layout assignment does not put the channels last."""
+    return convolve(
+        x, weights, strides=strides, dilations=dilations, groups=dims.typical(x.shape[1])
+    )

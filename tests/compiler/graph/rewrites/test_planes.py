@@ -58,3 +58,29 @@ def test_a_lone_pointwise_convolution_is_a_product_of_planes(layers, expected):
         y = b.Relu(b.Conv(y, normal(RANDOM, 12, 12, 1, 1), normal(RANDOM, 12)))
     model = assert_matches_reference(b.model(y), *images(12))
     assert {"matmul", "convolve"} & set(names(model)) == {expected}
+
+
+@pytest.mark.parametrize("attributes", [{}, {"strides": [3, 2]}, {"dilations": [2, 3]}])
+def test_a_separable_blur_stays_in_planes(attributes):
+    b = Builder()
+    y = b.input("x", ("n", 3, "h", "w"))
+    for window in (5, 1), (1, 5):
+        weights, bias = normal(RANDOM, 3, 1, *window), normal(RANDOM, 3)
+        y = b.Relu(b.Conv(y, weights, bias, group=3, pads=[6] * 4, **attributes))
+    used = names(assert_matches_reference(b.model(y), *images(3, SIZES[:-1])))
+    assert used.count("convolve_planes") == 2 and "convolve" not in used
+
+
+@pytest.mark.parametrize(("width", "expected"), [(70, "convolve_planes"), ("w", "convolve")])
+def test_a_filter_of_many_channels_needs_a_width_that_is_known_to_be_large(width, expected):
+    b = Builder()
+    x = b.input("x", (1, 12, 33, width))
+    y = b.Conv(x, normal(RANDOM, 12, 1, 3, 3), group=12, pads=[1] * 4)
+    assert expected in names(assert_matches_reference(b.model(y), *images(12, SIZES[1:2])))
+
+
+def test_a_filter_before_another_convolution_keeps_its_channels_last():
+    b = Builder()
+    y = b.Conv(b.input("x", ("n", 3, "h", "w")), normal(RANDOM, 3, 1, 3, 3), group=3, pads=[1] * 4)
+    y = b.Conv(b.Relu(y), normal(RANDOM, 12, 3, 1, 1))
+    assert "convolve_planes" not in names(assert_matches_reference(b.model(y), *images(3)))

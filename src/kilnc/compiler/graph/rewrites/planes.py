@@ -6,6 +6,7 @@ on the transposes in and out.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from kilnc.base import dims, dtypes
@@ -49,21 +50,52 @@ def multiply_planes(node: Operation, graph: Graph) -> Node | None:
     return apply(ops.reshape, product, shape=node.shape)
 
 
-RULES = [pad_planes, multiply_planes]
+def filter_planes(node: Operation, graph: Graph) -> Node | None:
+    """Depthwise convolutions, such as blurs, whose lanes then run along a row."""
+
+    def keeps_planes(other: Node) -> bool:
+        return _is_filter(other) or not other.is_a(*_CHANGE_LAYOUT, *POOLS)
+
+    if not (_is_filter(node) and _is_alone(node, graph, keeps_planes)):
+        return None
+    geometry = {key: node[key] for key in ("strides", "dilations")}
+    return apply(ops.convolve_planes, *node.inputs, **geometry)
+
+
+RULES = [pad_planes, multiply_planes, filter_planes]
+
+
+def _is_filter(node: Node) -> bool:
+    if not (isinstance(node, Operation) and node.is_a(ops.convolve)) or node.is_constant:
+        return False
+    x, weights = node.inputs
+    is_depthwise = node["groups"] == x.shape[1] == node.shape[1] and weights.rank == x.rank
+    if not (is_depthwise and weights.dtype is x.dtype is dtypes.float32):
+        return False
+    stride, width = node["strides"][-1], node.shape[-1]
+    if has_many_channels(x):  # They fill the lanes too, whatever the width turns out to be.
+        return stride == 1 and dims.limits(width)[0] >= costs.MIN_PLANE_WIDTH
+    return stride <= 2 and dims.typical(width) > dims.typical(x.shape[1])
 
 
 def _pixels(image: Node) -> int:
     return dims.typical(dims.product(image.shape[2:]))
 
 
-def _is_alone(start: Operation, graph: Graph) -> bool:
-    """Whether no tensors of its rank join `start` to a convolution or a transpose."""
+def _keeps_planes(node: Node) -> bool:
+    return not node.is_a(*_CHANGE_LAYOUT)
+
+
+def _is_alone(
+    start: Operation, graph: Graph, keeps_planes: Callable[[Node], bool] = _keeps_planes
+) -> bool:
+    """Whether tensors of its rank join `start` only to nodes that keep planes."""
     seen, pending = set[Node]([start]), list[Node]([start])
     while pending:
         node = pending.pop()
         sources = node.inputs if isinstance(node, Operation) else ()
         near = {x for x in (*sources, *graph.consumers[node]) if not x.is_constant} - seen
-        if any(x.is_a(*_CHANGE_LAYOUT) for x in near):
+        if not all(map(keeps_planes, near)):
             return False
         seen |= near
         pending += (x for x in near if x.rank == start.rank)
