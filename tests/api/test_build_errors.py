@@ -129,3 +129,24 @@ def test_a_size_that_no_shape_gives_is_asked_for():
     assert out.tolist() == [0, 1, 2, 0]
     kernel(out, sizes={m: 0})
     assert out.tolist() == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize("limit", [3, 4, 5, 1000])
+@pytest.mark.parametrize("is_selected", [False, True])
+def test_a_clipped_index_is_an_error_only_if_it_is_out_of_range(limit, is_selected):
+    x, ids = te.placeholder((5,), name="x"), te.placeholder((3,), "int32", name="ids")
+
+    def element(at):
+        value = x[te.clip(ids[at], 0, limit)]
+        return te.where(ids[at] != 7, value, -1) if is_selected else value
+
+    kernel = kilnc.build([x, ids, te.compute((3,), element, name="y")])
+    values, y = np.arange(5, dtype=np.float32), np.empty(3, np.float32)
+    kernel(values, np.int32([-2, 1, 3]), y)
+    assert y.tolist() == [0, 1, 3]
+    if is_selected or limit < 5:
+        kernel(values, np.int32([7, 1, 3]), y)
+        assert y[0] == (-1 if is_selected else limit)
+    if limit >= 5:
+        with pytest.raises(kilnc.InputError, match=f"index {min(limit, 9)} is out of range"):
+            kernel(values, np.int32([9, 1, 3]), y)

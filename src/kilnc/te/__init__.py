@@ -79,7 +79,7 @@ from kilnc.te.rewrite import (
     under_guards,
     walk,
 )
-from kilnc.te.simplify import apply, as_dim, as_expr, const, guard, index_value, lookup
+from kilnc.te.simplify import apply, as_dim, as_expr, clip_limit, const, guard, index_value, lookup
 from kilnc.te.tensor import (
     Tensor,
     defined_as,
@@ -155,6 +155,7 @@ __all__ += [
     "as_expr",
     "checks_indices",
     "choose",
+    "clip_limit",
     "cost",
     "defined_as",
     "exp_negative",

@@ -158,7 +158,9 @@ def _only_if(condition: Expr, value: Expr) -> Expr:
     lookups: dict[Atom, Dim] = {}
     found = (atom for atom in value.atoms - condition.atoms if isinstance(atom, Lookup))
     for atom in sorted(found, key=lambda atom: len(atom.atoms)):
-        index = simplify.select(condition, rewrite.substitute(atom.value, lookups), 0)
+        index = rewrite.substitute(atom.value, lookups)
+        if simplify.clip_limit(atom) is None:
+            index = simplify.select(condition, index, 0)
         lookups[atom] = simplify.lookup(index, atom.extent, atom.wraps)
     return rewrite.substitute(value, lookups)
 

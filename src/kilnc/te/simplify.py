@@ -220,6 +220,18 @@ def lookup(value: Expr, extent: Dim, wraps: bool = True) -> Dim:
     return Lookup(cast(value, dtypes.int64), extent, wraps).dim
 
 
+def clip_limit(index: Lookup) -> Expr | None:
+    """The upper limit of an index that is clipped to its axis. It fails only on an empty one."""
+    match index.value:
+        case Apply("cast", (Apply("min", (Apply("max", (_, Const(0))), limit)),)):
+            last = as_dim(limit)
+            if last is not None and (
+                last == index.extent - 1 or dims.is_within(last, index.extent)
+            ):
+                return cast(limit, index.value.dtype)
+    return None
+
+
 def intrinsic(name: str, operands: tuple[Expr, ...], dtype: DType) -> Expr:
     match name, operands:
         case "reinterpret", (Const(number, source),):

@@ -11,7 +11,6 @@ from kilnc import te
 from kilnc.base import dims
 from kilnc.base.dims import Dim, Variable
 from kilnc.base.dtypes import DType
-from kilnc.base.target import WORD
 from kilnc.compiler.codegen.addresses import AddressEmitter
 from kilnc.compiler.codegen.builder import Builder, Value, alignment
 from kilnc.compiler.codegen.conversions import from_memory, memory_type, register_type, to_memory
@@ -66,7 +65,8 @@ class MemoryEmitter:
             mask = None
         if stride in (0, span):
             stored = self.load_dense(self.address(buffer, base), element, count, mask)
-        elif span == 1 and _is_short(stride) and (mask is None or self._masks_span(dtype, stride)):
+        elif span == 1 and _is_short(stride) and (mask is None or self._has_masks):
+            # On AVX2, LLVM 22 may drop the mask of a load that it splits across registers.
             stored = self._load_shuffled(buffer, base, count, stride, mask)
         elif stride is not None and span == 1 and dims.is_within(stride, 2):
             stored = self._load_or_repeat(self.address(buffer, base), element, count, stride, mask)
@@ -171,11 +171,6 @@ class MemoryEmitter:
         """Whether masked loads and stores are as fast as plain ones."""
         return "avx512bw" in self.builder.module.target.features
 
-    def _masks_span(self, dtype: DType, stride: int) -> bool:
-        """AVX2 has fast masked loads of words too, but a longer stride's masks cost too much."""
-        has_avx2 = "avx2" in self.builder.module.target.features
-        return self._has_masks or (has_avx2 and dtype.bytes >= WORD and stride == 2)
-
     def _spread_mask(self, mask: Value | None, count: int, stride: int) -> Value:
         lanes = [count if lane % stride else lane // stride for lane in range(count * stride)]
         inactive = self.builder.constant(0, "i1", count)
@@ -188,7 +183,7 @@ class MemoryEmitter:
         length = (count - 1) * stride + 1
         if dims.is_within(base, buffer.elements - count * stride + 1):
             length, mask = count * stride, None
-        elif mask is not None or self._has_masks:
+        elif self._has_masks:
             length, mask = count * stride, self._spread_mask(mask, count, stride)
         span = self.load_dense(self.address(buffer, base), memory_type(buffer.dtype), length, mask)
         return self.builder.shuffle(span, span, range(0, length, stride))

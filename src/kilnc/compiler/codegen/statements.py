@@ -200,7 +200,7 @@ class StatementEmitter:
             return self.computed[atom]
         builder, extent = self.builder, self.indices(atom.extent)
         given = self.value(atom.value)
-        if (limit := _clip_limit(atom.value)) is not None:
+        if (limit := te.clip_limit(atom)) is not None:
             # It is valid if its limit is, which is the same in every lane and step.
             index, given = given, self.value(limit)
             bad = builder.compare("uge", given, extent)
@@ -221,12 +221,3 @@ class StatementEmitter:
 
     def fault_word(self, word: abi.Call) -> Value:
         return self.call.word(word)
-
-
-def _clip_limit(index: te.Expr) -> te.Expr | None:
-    """The upper limit of an index that is clipped to its axis, as in sampling."""
-    match index:
-        case te.Apply("cast", (te.Apply("min", (te.Apply("max", (_, te.Const(0))), limit)),)):
-            is_last = isinstance(limit, te.Const) or not limit.loads
-            return te.cast(limit, index.dtype) if is_last else None
-    return None
