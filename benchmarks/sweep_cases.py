@@ -163,6 +163,12 @@ for name, weights, attributes in (
 ):
     add(f"Conv {name}", f"{MAP}, float[{weights}] W", f"{attributes} $", IMAGE)
 add("Conv blur", f"{RGB}, float[3,1,5,5] W", "<pads=[2,2,2,2], group=3> $", PHOTO)
+add(
+    "Conv blur by 2",
+    f"{RGB}, float[3,1,5,5] W",
+    "<pads=[2,2,2,2], strides=[2,2], group=3> $",
+    PHOTO,
+)
 add("Conv of sound", "float[1,1,t] x, float[128,1,10] W", "<strides=[5]> $", SOUND)
 add("Conv filter", "float[1,1,t] x, float[1,1,65] W", "$", SOUND)
 add("ConvInteger", "uint8[n,32,h,w] x, uint8[32,32,3,3] W", "<pads=[1,1,1,1]> $", IMAGE)
