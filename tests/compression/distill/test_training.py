@@ -67,6 +67,9 @@ def test_a_loss_that_turns_nan_keeps_the_last_good_weights():
         result = distilled(distiller(optimizer="sgd", learning_rate=1e20))
     *_, pruned, trained = result.report["stages"]
     assert trained["output_error"] == pruned["output_error"] < 1
+    # Pruned with the same gradients, and then trained too slowly to change.
+    untrained = distilled(distiller(optimizer="sgd", learning_rate=1e-30, epochs=1))
+    assert result.model == untrained.model
 
 
 def test_what_cannot_be_trained_is_said_at_once(monkeypatch):

@@ -66,7 +66,7 @@ class MemoryEmitter:
         if stride in (0, span):
             stored = self.load_dense(self.address(buffer, base), element, count, mask)
         elif span == 1 and _is_short(stride) and (mask is None or self._has_masks):
-            # On AVX2, LLVM 22 may drop the mask of a load that it splits across registers.
+            # No masked span on AVX2: LLVM 22 compiled one to a load past the array's end.
             stored = self._load_shuffled(buffer, base, count, stride, mask)
         elif stride is not None and span == 1 and dims.is_within(stride, 2):
             stored = self._load_or_repeat(self.address(buffer, base), element, count, stride, mask)
