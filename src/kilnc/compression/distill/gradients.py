@@ -12,10 +12,11 @@ from torch import Tensor
 from kilnc.base.dtypes import Array
 from kilnc.base.progress import Progress
 from kilnc.compression.data.samples import Samples
-from kilnc.compression.distill.student import Student, torch_threads
+from kilnc.compression.distill.student import Student
 from kilnc.compression.graph.builder import ModelBuilder
 from kilnc.compression.graph.influence import Influence
 from kilnc.compression.graph.network import Network, is_moderate
+from kilnc.runtime.backends.torch.interpreter import torch_threads
 
 # Pruning makes errors too large for first order, so no token or direction may count for nothing.
 _LEAST_TOKEN, _LEAST_DIRECTION = 0.1, 0.02  # Of the mean.

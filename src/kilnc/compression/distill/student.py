@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from copy import deepcopy
 
 import numpy as np
@@ -75,16 +74,6 @@ def check_operators(source: SourceModel) -> None:
             "Distillation does not support these nodes' operators or attributes: "
             + ", ".join(f"{name!r} ({operator})" for operator, name in listed.items())
         )
-
-
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    usual = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(usual)
 
 
 class Student:

@@ -21,11 +21,12 @@ from kilnc.compression.config.rules import Rule
 from kilnc.compression.data.samples import Arrays, Samples
 from kilnc.compression.distill.batches import Step, TrainingBatches
 from kilnc.compression.distill.losses import Losses, Options
-from kilnc.compression.distill.student import Student, torch_threads
+from kilnc.compression.distill.student import Student
 from kilnc.compression.graph.execution import Probe
 from kilnc.compression.graph.network import Network
 from kilnc.compression.storage.checkpoints import Checkpoints, StageResult
 from kilnc.measure.timer import time_once
+from kilnc.runtime.backends.torch.interpreter import torch_threads
 
 _EPOCHS, _MIN_STEPS = 16, 300
 _RELATIVE_RATE = 0.06  # Times a tensor's RMS, over the square root of its layer's width.

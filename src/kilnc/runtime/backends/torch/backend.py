@@ -27,7 +27,7 @@ class Torch(Backend):
     def load(self, model: onnx.ModelProto, settings: Settings) -> Runner:
         import torch
 
-        from kilnc.runtime.backends.torch.interpreter import Interpreter
+        from kilnc.runtime.backends.torch.interpreter import Interpreter, torch_threads
 
         device = "cuda" if settings.wants_gpu else "cpu"
         if settings.wants_gpu and not torch.cuda.is_available():
@@ -36,21 +36,17 @@ class Torch(Backend):
         autocast = settings.wants_gpu and settings.precision == "bf16"
 
         def run(feeds: Mapping[str, Any]) -> list[Any]:
-            before = torch.get_num_threads()
-            torch.set_num_threads(settings.threads)
-            try:
-                with (
-                    torch.inference_mode(),
-                    torch.autocast(device, torch.bfloat16, autocast),
-                    tf32_if(settings.precision == "tf32") if settings.wants_gpu else nullcontext(),
-                ):
-                    inputs = {name: torch.tensor(x, device=device) for name, x in feeds.items()}
-                    outputs = interpreter(inputs)
-                    results = (x.float() if x.dtype is torch.bfloat16 else x for x in outputs)
-                    # A result may be a view of a weight, or of another result.
-                    return [result.cpu().numpy().copy() for result in results]
-            finally:
-                torch.set_num_threads(before)
+            with (
+                torch_threads(settings.threads),
+                torch.inference_mode(),
+                torch.autocast(device, torch.bfloat16, autocast),
+                tf32_if(settings.precision == "tf32") if settings.wants_gpu else nullcontext(),
+            ):
+                inputs = {name: torch.tensor(x, device=device) for name, x in feeds.items()}
+                outputs = interpreter(inputs)
+                results = (x.float() if x.dtype is torch.bfloat16 else x for x in outputs)
+                # A result may be a view of a weight, or of another result.
+                return [result.cpu().numpy().copy() for result in results]
 
         return run
 
