@@ -97,7 +97,7 @@ bfloat16 = DType("bfloat16", "float", 16)
 int7, INT7_BOUND = DType("int7", "int", 8), 64
 nibble = DType("nibble", "uint", 8)  # Likewise a uint8 below 16. It exists only inside kernels.
 # An int7 whose products can be added four at a time in 16 bits. See `quantize/small_weights.py`.
-summable_int7 = DType("summable_int7", "int", 8)
+summable_int7, SUMMABLE_RUN = DType("summable_int7", "int", 8), 8
 INTERNAL = (int7, summable_int7, nibble)
 
 COMPUTABLE = (

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from itertools import dropwhile, takewhile
 
+from kilnc import te
+from kilnc.base import dims, dtypes
 from kilnc.base.errors import ScheduleError
 from kilnc.compiler.schedule.nest import Loop, Nest, Stage
 from kilnc.ir.loops.ir import Kind
@@ -21,6 +23,22 @@ def check_nest(nest: Nest) -> None:
             )
         if stage.site is not None:
             _check_site(nest, stage, stage.site)
+
+
+def check_whole_runs(stage: Stage, loop: Loop, term: dims.Variable, value: te.Expr) -> None:
+    """Summable weights are known to fit in 16 bits only in aligned runs along one axis.
+
+    `term` counts the tensorized `loop`, and `value` is the stage's product in terms of it.
+    """
+    for load in value.loads:
+        if load.dtype is dtypes.summable_int7 and term.extent == dtypes.SUMMABLE_RUN:
+            starts = [index - term.dim for index in load.indices if term in dims.atoms(index)]
+            if len(starts) != 1 or not dims.is_multiple(starts[0], dtypes.SUMMABLE_RUN):
+                raise ScheduleError(
+                    f"Cannot tensorize loop {loop.name!r} of {stage.name!r}: its 16-bit sums could "
+                    f"overflow. Split the channels of {load.source.name!r} by multiples of "
+                    f"{dtypes.SUMMABLE_RUN}, and keep them innermost."
+                )
 
 
 def parallel_loops(stage: Stage) -> list[Loop]:

@@ -16,7 +16,7 @@ from functools import lru_cache
 
 from kilnc import te
 from kilnc.base import dims
-from kilnc.base.dims import Atom, Dim, Shape, Variable
+from kilnc.base.dims import Dim, Shape, Variable
 from kilnc.base.errors import ScheduleError
 from kilnc.base.target import CACHE_LINE, WARP, WORD
 from kilnc.compiler.schedule.bounds_inference import (
@@ -29,7 +29,12 @@ from kilnc.compiler.schedule.bounds_inference import (
     summed_spans,
     whole,
 )
-from kilnc.compiler.schedule.legality import check_nest, divisible_loops, parallel_loops
+from kilnc.compiler.schedule.legality import (
+    check_nest,
+    check_whole_runs,
+    divisible_loops,
+    parallel_loops,
+)
 from kilnc.compiler.schedule.nest import Loop, Nest, Stage
 from kilnc.ir.layout import Layout
 from kilnc.ir.loops import ir
@@ -90,6 +95,9 @@ class _Position:
             if loop.window
         }
 
+    def at_start(self, value: te.Expr) -> te.Expr:
+        return te.substitute(value, {axis: span.start for axis, span in self.spans.items()})
+
     def flatten(self, value: te.Expr) -> te.Expr:
         """`value` at the start of the spans, reading from buffers."""
 
@@ -97,8 +105,7 @@ class _Position:
             stored = self.storage[source.name]
             return stored.buffer[stored.layout.offset(indices) + stored.start]
 
-        starts: dict[Atom, Dim] = {axis: span.start for axis, span in self.spans.items()}
-        return te.replace_loads(te.substitute(value, starts), load)
+        return te.replace_loads(self.at_start(value), load)
 
     def place(self, access: te.Expr | None) -> tuple[Buffer, Dim]:
         load = None if access is None else self.flatten(access)
@@ -340,6 +347,8 @@ class _Lowering:
         return block
 
     def store(self, stage: Stage, position: _Position) -> ir.Store:
+        for loop in (loop for loop in stage.loops if loop.kind is Kind.TENSOR):
+            check_whole_runs(stage, loop, self.variables[loop], position.at_start(stage.value))
         value = position.flatten(stage.value)
         if isinstance(value, te.Put):  # The result lies just where the tensor that it changes does.
             return ir.Store(

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from kilnc.base.dtypes import Array
+from kilnc.base.dtypes import SUMMABLE_RUN, Array
 from kilnc.base.errors import InputError
 from kilnc.base.progress import Progress
-from kilnc.compiler.graph.quantize.small_weights import MAX_SUM, RUN, largest_sums
+from kilnc.compiler.graph.quantize.small_weights import MAX_SUM, largest_sums
 from kilnc.compression.config.rules import EXIT, Rule, Use
 from kilnc.compression.data.samples import Samples
 from kilnc.compression.graph.execution import Probe, View
@@ -180,7 +180,7 @@ def _weight_grid(network: Network, name: str, factors: _Factors, qconfig: QConfi
 
 def _summable_scales(layer: Layer, weights: Array) -> Array:
     """The least for each output channel. Rounding adds up to half a step to each of four terms."""
-    if layer.groups > 1 or layer.input_channels % RUN:
+    if layer.groups > 1 or layer.input_channels % SUMMABLE_RUN:
         return np.zeros(layer.output_channels)
     sums = layer.by_output(largest_sums(weights, 1 - layer.output_axis))
     return np.asarray(sums.max(1) / (MAX_SUM - 2))

@@ -4,12 +4,19 @@ import numpy as np
 import pytest
 
 import kilnc
+from kilnc import te
 from kilnc.base import dtypes
 from kilnc.compiler.graph.quantize.small_weights import largest_sums, small_type
 from kilnc.compiler.job import Job
+from kilnc.compiler.records import Winners
+from kilnc.compiler.schedule import Schedule, define, lower, steps
+from kilnc.ir.loops import format_function
+from kilnc.runtime import NativeModel
+from kilnc.tuning.task import TuningTask
 from tests.support import graphs
 from tests.support.graphs import op
 from tests.support.models import Builder, reference, run
+from tests.tuning.tasks import random_candidates
 
 TOGETHER = [0, 1, 4, 5]
 
@@ -89,3 +96,38 @@ def test_pairs_of_steps_are_added_in_16_bits(target):
     calls = Job.of(convolution((1, 64, 9, 9), (1, 1), 1)[0], target=target).run().calls
     assembly = "".join(call.kernel.show("asm") for call in calls)
     assert assembly.count("pmaddubsw") == 2 * assembly.count("pmaddwd") > 0
+
+
+@pytest.mark.parametrize("level", ["x86-64-v3"], indirect=True)
+@pytest.mark.parametrize("window", [(1, 1), (3, 3)])
+def test_the_tuners_schedules_are_exact_at_the_limit(window, level):
+    proto, feeds, expected = convolution((2, 72, 6, 7), window, 1)
+    kernels = Job.of(proto, target=level).run().program.kernels.values()
+    tasks = [TuningTask.of(kernel, [{}]) for kernel in kernels]
+    for seed in range(6):
+        chosen = {task.key: random_candidates(task, 1, seed)[0].schedule for task in tasks}
+        tuned = Job.of(proto, target=level, records=Winners(chosen)).run()
+        np.testing.assert_array_equal(*NativeModel(tuned.artifact).run(feeds).values(), expected)
+
+
+def test_a_schedule_that_cuts_a_run_is_refused():
+    x = te.placeholder((48,), dtypes.uint8, "x")
+    weights = te.placeholder((48, 8), dtypes.summable_int7, "weights")
+    k = te.reduce_axis((0, 48), name="k")
+    y = te.compute(
+        (8,), lambda n: te.sum(x[k].astype("int32") * weights[k, n].astype("int32"), k), name="y"
+    )
+
+    def lowered(block):
+        schedule = Schedule.of(
+            steps.Split("y", "k", block, "blocks", "k"),
+            steps.Split("y", "k", 8, "runs", "k"),
+            steps.Reorder("y", ("blocks", "runs", "k", "n")),
+            steps.Vectorize("y", "n"),
+            steps.Tensorize("y", "k"),
+        )
+        return lower(define([x, weights, y]), schedule, 8)
+
+    assert "tensor for k < 8" in format_function(lowered(16))
+    with pytest.raises(kilnc.ScheduleError, match="16-bit sums could overflow"):
+        lowered(12)

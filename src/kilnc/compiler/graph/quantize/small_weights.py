@@ -16,14 +16,13 @@ from kilnc.base.dtypes import Array, DType
 from kilnc.compiler import ops
 from kilnc.compiler.graph.nodes import Constant, Node, Operation
 
-RUN = 8
 MAX_SUM = int(dtypes.int16.highest) // int(dtypes.uint8.highest)
 
 
 def largest_sums(weights: Array, axis: int) -> Array:
     """The most that four weights of one sign add up to, along an `axis` of whole runs."""
     terms = np.moveaxis(weights, axis, -1)
-    runs = terms.reshape(*terms.shape[:-1], terms.shape[-1] // RUN, 2, 2, 2)
+    runs = terms.reshape(*terms.shape[:-1], terms.shape[-1] // dtypes.SUMMABLE_RUN, 2, 2, 2)
     wide = np.promote_types(weights.dtype, np.int16)
 
     def largest(part: Array) -> Array:
@@ -47,7 +46,7 @@ def small_type(weights: Node, summed_axes: tuple[int, ...]) -> DType | None:
         return dtypes.int7
     # A window's taps must be too few for a run, so that runs can only lie along the channels.
     channels, *taps = (viewed.shape[axis] for axis in summed_axes)
-    has_runs = channels % RUN == 0 and max(taps, default=1) < RUN
+    has_runs = channels % dtypes.SUMMABLE_RUN == 0 and max(taps, default=1) < dtypes.SUMMABLE_RUN
     is_summable = has_runs and largest_sums(viewed, summed_axes[0]).max(initial=0) <= MAX_SUM
     return dtypes.summable_int7 if is_summable else dtypes.int7
 
