@@ -8,6 +8,8 @@ from llvmlite.binding import ffi
 
 import kilnc
 from kilnc.base import dims
+from kilnc.compiler.graph.nodes import Constant, Operation
+from kilnc.compiler.onnx import SourceModel
 from tests.support.models import Builder
 
 MODEL = onnx.parser.parse_model("""
@@ -26,6 +28,22 @@ def test_compiling_again_leaves_no_more_index_expressions(monkeypatch):
             pass
         counts.append(sum(issubclass(type(x), dims.Polynomial) for x in gc.get_objects()))
     assert counts[-1] <= counts[-2]
+
+
+def test_the_graph_and_its_weights_go_without_a_collection(monkeypatch):
+    monkeypatch.setenv("KILNC_CACHE_MODELS", "0")
+
+    def count():
+        return sum(type(x) in (Constant, Operation, SourceModel) for x in gc.get_objects())
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = count()
+        kilnc.compile(MODEL)
+        assert count() <= before
+    finally:
+        gc.enable()
 
 
 def test_every_pass_manager_and_context_is_disposed_of(monkeypatch, tmp_path):

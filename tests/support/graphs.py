@@ -5,8 +5,9 @@ from functools import partial
 import numpy as np
 
 from kilnc.base import dtypes
+from kilnc.base.traversal import topological
 from kilnc.compiler import ops
-from kilnc.compiler.graph import Constant, Graph, Input, Operation, apply, constant, topological
+from kilnc.compiler.graph import Constant, Graph, Input, Operation, apply, constant
 
 
 class _Operators:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import llvmlite
 import platformdirs
+import xxhash
 
 from kilnc.base.errors import KilnError
 from kilnc.base.files import replacing
@@ -46,7 +47,7 @@ def default_records() -> Path:
 def _compiler_fingerprint() -> str:
     """A hash of the source: a version number would not notice an edited checkout."""
     package = Path(__file__).parent.parent
-    digest = hashlib.sha256(llvmlite.__version__.encode())
+    digest = xxhash.xxh3_128(llvmlite.__version__.encode())
     for path in sorted(package.rglob("*.py")):
         digest.update(path.read_bytes())
     return digest.hexdigest()

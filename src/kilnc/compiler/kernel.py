@@ -36,14 +36,14 @@ from kilnc.runtime.native.thread_pool import thread_count
 # Expressions are interned in one table, and LLVM runs on one thread at a time anyway.
 _lock = fork_safe(threading.RLock())
 
-_YOUNG_OBJECTS = 50_000
+_YOUNG_OBJECTS = 2_000_000  # More than most compiles hold, and a bound on other threads' garbage.
 
 LEVELS = ("te", "schedule", "loops", "unrolled", "llvm", "asm")
 
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """The compiler's lock. It defers garbage collection, which would take a quarter of the time."""
+    """The compiler's lock. It defers garbage collection, which would find little to free."""
     with _lock:
         young, middle, old = gc.get_threshold()
         gc.set_threshold(young and _YOUNG_OBJECTS, middle, 1 << 30)  # Zero turns them off.

@@ -22,7 +22,7 @@ import xxhash
 from onnx import helper, numpy_helper
 
 from kilnc.base.errors import ModelError
-from kilnc.compiler.graph import topological
+from kilnc.base.traversal import topological
 from kilnc.compiler.onnx import protos
 from kilnc.partition.node_sets import members, union
 from kilnc.partition.typed_graph import TypedGraph

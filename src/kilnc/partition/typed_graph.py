@@ -21,7 +21,8 @@ from kilnc import te
 from kilnc.base import dims
 from kilnc.base.dims import Dim
 from kilnc.base.errors import KilnError, ModelError, UnsupportedError
-from kilnc.compiler.graph import Input, Node, Operation, topological
+from kilnc.base.traversal import topological
+from kilnc.compiler.graph import Input, Node, Operation
 from kilnc.compiler.graph.bufferize.constants import ConstantEvaluator
 from kilnc.compiler.job import Job
 from kilnc.compiler.onnx import NeedsValues, protos

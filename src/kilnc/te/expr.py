@@ -45,10 +45,12 @@ class Expr(metaclass=Interned):
     @derived
     def loads(self) -> tuple[Load, ...]:
         """Every distinct load, in a stable order, with those inside indices."""
+        return self._inner_loads()
+
+    def _inner_loads(self) -> tuple[Load, ...]:
         lookups = (atom for dim in self.own_dims for atom in lookups_in(dim))
         parts = (*self.children, *(lookup.value for lookup in lookups))
-        nested = [load for part in parts for load in part.loads]
-        return tuple(dict.fromkeys([*nested, self] if isinstance(self, Load) else nested))
+        return tuple(dict.fromkeys([load for part in parts for load in part.loads]))
 
     def __bool__(self) -> bool:
         raise ExpressionError(
@@ -119,6 +121,11 @@ class Load(Expr):
     @property
     def own_dims(self) -> Shape:
         return self.indices
+
+    @property
+    def loads(self) -> tuple[Load, ...]:
+        """Not cached: a load that held itself would live until the garbage collector runs."""
+        return (*self._inner_loads(), self)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import dataclass, field
 
 from kilnc.base import dtypes
 from kilnc.te.expr import (
@@ -18,31 +19,32 @@ from kilnc.te.expr import (
     Reduce,
 )
 from kilnc.te.primitives import PRIMITIVES
+from kilnc.te.rewrite import walk
 
 REDUCTION_NAMES = {"add": "sum", "mul": "prod"}
 
 
 def format_expression(root: Expr) -> str:
     """An operation used twice is named where it first appears: `(t0 := a + b) * t0`."""
-    uses: Counter[Expr] = Counter()
-    names: dict[Expr, str] = {}
+    return _Printer(Counter(child for node in walk(root) for child in node.children)).show(root)
 
-    def count(node: Expr) -> None:
-        uses[node] += 1
-        if uses[node] == 1:
-            for child in node.children:
-                count(child)
 
-    def show(node: Expr, nested: bool = False) -> str:
-        if node in names:
-            return names[node]
-        text, infix = spell(node)
-        if uses[node] > 1 and node.children:
-            names[node] = f"t{len(names)}"
-            return f"({names[node]} := {text})"
+@dataclass
+class _Printer:
+    uses: Counter[Expr]
+    names: dict[Expr, str] = field(default_factory=dict)
+
+    def show(self, node: Expr, nested: bool = False) -> str:
+        if node in self.names:
+            return self.names[node]
+        text, infix = self.spell(node)
+        if self.uses[node] > 1 and node.children:
+            self.names[node] = f"t{len(self.names)}"
+            return f"({self.names[node]} := {text})"
         return f"({text})" if infix and nested else text
 
-    def spell(node: Expr) -> tuple[str, bool]:
+    def spell(self, node: Expr) -> tuple[str, bool]:
+        show = self.show
         match node:
             case Const(_, dtype, text):
                 plain = dtype in (dtypes.float32, dtypes.int64, dtypes.bool_)
@@ -70,6 +72,3 @@ def format_expression(root: Expr) -> str:
             case Put(place, value):
                 return f"{show(place)} <- {show(value)}", True
         raise TypeError(type(node))
-
-    count(root)
-    return show(root)

@@ -9,6 +9,7 @@ from typing import cast
 
 from kilnc.base import dims
 from kilnc.base.dims import Atom, Condition, Dim, Shape
+from kilnc.base.traversal import topological
 from kilnc.te import simplify
 from kilnc.te.expr import (
     Apply,
@@ -144,16 +145,7 @@ def under_guards(value: Expr, context: Context, otherwise: Expr) -> Expr:
 
 def walk(node: Expr) -> Iterator[Expr]:
     """Each distinct node once, operands before their users."""
-    seen: set[Expr] = set()
-
-    def visit(current: Expr) -> Iterator[Expr]:
-        if current not in seen:
-            seen.add(current)
-            for child in current.children:
-                yield from visit(child)
-            yield current
-
-    return visit(node)
+    return topological([node], operator.attrgetter("children"))
 
 
 def guarded_loads(node: Expr) -> set[Load]:

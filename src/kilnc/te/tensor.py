@@ -12,6 +12,7 @@ from kilnc.base import dims, dtypes
 from kilnc.base.dims import Atom, Dim, Polynomial, Requirement, Shape, Symbol, Variable
 from kilnc.base.dtypes import DType, TypeLike
 from kilnc.base.errors import ExpressionError
+from kilnc.base.traversal import topological
 from kilnc.te import printer, rewrite, simplify
 from kilnc.te.expr import Expr, Load, Lookup, Operand, Put, Reduce, Source
 
@@ -234,17 +235,7 @@ def _with_own_axes(body: Reduce, term: Expr, axes: tuple[Variable, ...]) -> Redu
 
 def stages_of(outputs: Iterable[Tensor]) -> list[Tensor]:
     """Every computed tensor that `outputs` need, producers first."""
-    ordered: dict[Tensor, None] = {}
-
-    def visit(tensor: Tensor) -> None:
-        if tensor.body is not None and tensor not in ordered:
-            for source in tensor.inputs:
-                visit(source)
-            ordered[tensor] = None
-
-    for output in outputs:
-        visit(output)
-    return list(ordered)
+    return [tensor for tensor in topological(outputs) if tensor.body is not None]
 
 
 def map_tensors(tensors: Sequence[Tensor], change: Callable[[Tensor], Tensor]) -> list[Tensor]:

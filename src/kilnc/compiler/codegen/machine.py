@@ -81,6 +81,8 @@ def _without_needless_passes(target: Target) -> Iterator[None]:
     """LLVM's options are global, and Numba may be using it too."""
     is_needless = {
         "lsr": not target.gpu,  # `addresses.py` has done the strength reduction.
+        # It has also put each address beside its access. Arm needs this pass to multiply by a lane.
+        "cgp": target.architecture == "x86_64",
         "post-ra": target.architecture == "x86_64",  # Its cores reorder instructions themselves.
     }
     options = [f"-disable-{name}" for name, disabled in is_needless.items() if disabled]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from kilnc import te
 from kilnc.base import dims
+from kilnc.base.callbacks import weakly
 from kilnc.base.dims import Dim
 from kilnc.compiler.codegen import arm, conversions, x86
 from kilnc.compiler.codegen.arithmetic import operate
@@ -26,7 +27,7 @@ class StatementEmitter:
         self.call = call
         self.scratch = scratch
         self.bases: dict[Scope, Value] = {}
-        self.indices = IndexEmitter(builder, self.lookup)
+        self.indices = IndexEmitter(builder, weakly(self.lookup))
         self.memory = MemoryEmitter(builder, self.indices)
         self.lanes = Lanes()
         self.computed: dict[te.Expr | te.Lookup, Value] = {}  # The current store's subexpressions.

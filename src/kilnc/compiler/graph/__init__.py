@@ -12,7 +12,6 @@ from kilnc.compiler.graph.nodes import (
     Node,
     Operation,
     constant,
-    topological,
 )
 
 __all__ = [
@@ -24,5 +23,4 @@ __all__ = [
     "apply",
     "constant",
     "known",
-    "topological",
 ]

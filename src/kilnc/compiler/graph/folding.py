@@ -8,8 +8,9 @@ operator is written twice. Large constants stay lazy, until `bufferize/constants
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from functools import cache, reduce
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -74,32 +75,41 @@ def _changes_nothing(node: Operation) -> bool:
     return output.body is source[[axis.index for axis in output.axes]]
 
 
-def _evaluate(node: Operation) -> list[te.Expr]:
-    given = dict(zip(node.instance.inputs, node.inputs, strict=True))
+@dataclass
+class _Evaluator:
+    given: Mapping[te.Tensor, Node]
+    known: dict[tuple[te.Source, Shape], te.Expr] = field(default_factory=dict)
 
-    @cache
-    def element(tensor: te.Source, at: Shape) -> te.Expr:
-        assert isinstance(tensor, te.Tensor)
+    def element(self, tensor: te.Source, at: Shape) -> te.Expr:
+        if (tensor, at) not in self.known:
+            assert isinstance(tensor, te.Tensor)
+            self.known[tensor, at] = self._compute(tensor, at)
+        return self.known[tensor, at]
+
+    def _compute(self, tensor: te.Tensor, at: Shape) -> te.Expr:
         if not dims.inside(at, tensor.shape).always:
             raise _NotFoldable
-        if tensor in given:
-            contents, position = given[tensor].elements, dims.flatten(at, tensor.shape)
+        if tensor in self.given:
+            contents, position = self.given[tensor].elements, dims.flatten(at, tensor.shape)
             if contents is None or not isinstance(position, int):
                 raise _NotFoldable
             return contents[position]
         body = tensor.at(at)
         if not isinstance(body, te.Reduce):
-            return te.replace_loads(body, element)
+            return te.replace_loads(body, self.element)
         extents = tuple(axis.extent for axis in body.axes)
         if _count(extents) > SMALL:
             raise _NotFoldable
         places: list[dict[dims.Atom, dims.Dim]] = [
             dict(zip(body.axes, place, strict=True)) for place in _all_indices(extents)
         ]
-        terms = (te.replace_loads(te.substitute(body.body, place), element) for place in places)
+        terms = (te.replace_loads(te.substitute(body.body, at), self.element) for at in places)
         start: te.Expr = body.combiner.identity
         return reduce(body.combiner, terms, start)
 
+
+def _evaluate(node: Operation) -> list[te.Expr]:
+    element = _Evaluator(dict(zip(node.instance.inputs, node.inputs, strict=True))).element
     output = node.instance.output
     if not isinstance(put := output.body, te.Put):
         return [element(output, at) for at in _all_indices(node.shape)]

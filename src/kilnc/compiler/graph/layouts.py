@@ -13,8 +13,9 @@ from kilnc import te
 from kilnc.base import dims
 from kilnc.base.dims import Dim, Shape
 from kilnc.base.target import CACHE_LINE, WORD
+from kilnc.base.traversal import topological
 from kilnc.compiler import costs, ops
-from kilnc.compiler.graph.nodes import Graph, Input, Node, Operation, topological
+from kilnc.compiler.graph.nodes import Graph, Input, Node, Operation
 from kilnc.compiler.graph.operator_analysis import OperatorKind
 from kilnc.compiler.graph.regions import Control, is_loop_state
 from kilnc.ir.layout import Layout, Tag

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -15,10 +14,9 @@ from kilnc import te
 from kilnc.base import dims, dtypes
 from kilnc.base.dims import Dim, Requirement, Shape, Symbol
 from kilnc.base.dtypes import Array, DType
+from kilnc.base.traversal import topological
 from kilnc.compiler import ops
 from kilnc.compiler.graph.operator_analysis import Attributes, Instance, OperatorKind, instantiate
-
-Item = TypeVar("Item")
 
 SMALL = 64  # Elements. Constant folding follows the contents of tensors up to this size.
 
@@ -184,24 +182,6 @@ class Graph:
         lines += [f"size {size} = {names[node]}" for size, node in self.defined_sizes.items()]
         lines += [f"output {name!r} = {names[node]}" for name, node in self.outputs.items()]
         return "\n".join(lines)
-
-
-def topological(
-    roots: Iterable[Item], needs: Callable[[Item], Iterable[Item]] = attrgetter("inputs")
-) -> Iterator[Item]:
-    """Depth first, without recursion: models are deeper than Python's stack."""
-    seen: set[Item] = set()
-    stack: list[tuple[Item | None, Iterator[Item]]] = [(None, iter(roots))]
-    while stack:
-        node, pending = stack[-1]
-        following = next((other for other in pending if other not in seen), None)
-        if following is not None:
-            seen.add(following)
-            stack.append((following, iter(needs(following))))
-            continue
-        stack.pop()
-        if node is not None:
-            yield node
 
 
 class ValueNumbers:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 
-from kilnc.compiler.graph.nodes import Constant, Graph, Node, Operation, topological
+from kilnc.base.traversal import topological
+from kilnc.compiler.graph.nodes import Constant, Graph, Node, Operation
 
 # Returns a node's replacement, or None. The graph tells the rule about other consumers.
 Rule = Callable[[Operation, Graph], Node | None]

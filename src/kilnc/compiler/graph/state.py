@@ -13,9 +13,10 @@ from dataclasses import dataclass, replace
 
 from kilnc.base import dims, dtypes
 from kilnc.base.dtypes import DType
+from kilnc.base.traversal import topological
 from kilnc.compiler import ops
 from kilnc.compiler.graph.folding import apply
-from kilnc.compiler.graph.nodes import Graph, Input, Node, Operation, topological
+from kilnc.compiler.graph.nodes import Graph, Input, Node, Operation
 from kilnc.compiler.graph.rewriter import rewrite
 from kilnc.compiler.graph.rewrites.narrow_weights import read_cache_in_place
 from kilnc.ir.layout import Layout, Tag

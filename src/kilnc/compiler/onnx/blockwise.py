@@ -6,9 +6,10 @@ import numpy as np
 
 from kilnc.base import dims, dtypes
 from kilnc.base.dtypes import float32, uint8
+from kilnc.base.traversal import topological
 from kilnc.compiler import ops
 from kilnc.compiler.graph.folding import apply
-from kilnc.compiler.graph.nodes import Constant, Node, constant, topological
+from kilnc.compiler.graph.nodes import Constant, Node, constant
 from kilnc.compiler.graph.rewrites.narrow_weights import narrow_form
 from kilnc.compiler.onnx.builders import cast, decoded, fitted, move_axis
 from kilnc.ir.layout.elements import CODES

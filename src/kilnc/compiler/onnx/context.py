@@ -14,8 +14,9 @@ from kilnc import te
 from kilnc.base import dims, dtypes
 from kilnc.base.dims import Condition, Dim, Requirement, Shape, Symbol
 from kilnc.base.errors import ModelError, UnsupportedError
+from kilnc.base.traversal import topological
 from kilnc.compiler import ops
-from kilnc.compiler.graph import Input, Node, Operation, apply, topological
+from kilnc.compiler.graph import Input, Node, Operation, apply
 from kilnc.compiler.graph.bufferize.constants import ConstantEvaluator
 from kilnc.compiler.graph.nodes import ValueNumbers, serial_numbers
 from kilnc.compiler.onnx.builders import cast, reshaped, size_node, split_elements

@@ -12,6 +12,7 @@ from typing import Any
 import onnx
 
 from kilnc.base import dims
+from kilnc.base.callbacks import weakly
 from kilnc.base.dtypes import Array
 from kilnc.base.errors import KilnError, ModelError, UnsupportedError, brief, unknown
 from kilnc.compiler.graph import Graph, Node, constant
@@ -128,7 +129,7 @@ class Importer:
     def __init__(
         self, source: SourceModel, evaluator: ConstantEvaluator, may_specialize: bool = True
     ) -> None:
-        self.context = Context(source, evaluator, self._translate_subgraph, may_specialize)
+        self.context = Context(source, evaluator, weakly(self._translate_subgraph), may_specialize)
         self.scope = _Scope(opsets_of(source.proto), _initializers(source.proto.graph), None, True)
         self.forked: dict[str, Value] = {}  # The model's values after a fork, in its last outcome.
         self._inlined, self._forks = itertools.count(), itertools.count()

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import onnx
 
-from kilnc.compiler.graph import topological
+from kilnc.base.traversal import topological
 from kilnc.runtime.artifacts.manifest import Metadata
 
 Opsets: TypeAlias = Mapping[str, int]  # Versions by domain. The standard domain is "".

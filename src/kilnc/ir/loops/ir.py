@@ -339,25 +339,28 @@ def substitute(block: Block, mapping: Mapping[Atom, Dim]) -> Block:
     def index(dim: Dim) -> Dim:
         return dims.substitute(dim, mapping)
 
+    def inside(body: Block) -> Block:
+        return substitute(body, mapping)
+
     def moved(load: te.Load) -> te.Load:
         return te.Load(load.source, tuple(map(index, load.indices)), load.dtype)
 
     def rule(statement: Statement) -> Statement | Block | None:
         match statement:
             case For(variable, extent, kind, body):
-                return loop(variable, index(extent), kind, rewrite(body, rule))
+                return loop(variable, index(extent), kind, inside(body))
             case If(condition, body, otherwise):
-                return branch(condition.map(index), rewrite(body, rule), rewrite(otherwise, rule))
+                return branch(condition.map(index), inside(body), inside(otherwise))
             case Store(buffer, offset, value, combine, strict, partial, streams):
                 value = te.substitute(value, mapping)
                 return Store(buffer, index(offset), value, combine, strict, partial, streams)
             case When(test, body) | While(test, body):
-                return type(statement)(te.substitute(test, mapping), rewrite(body, rule))
+                return type(statement)(te.substitute(test, mapping), inside(body))
             case Prefetch(buffer, byte):
                 return Prefetch(buffer, index(byte))
             case AmxAccumulate(dot, result, rows, columns, body):
                 shape = index(rows), index(columns)
-                return AmxAccumulate(dot, result.map(index), *shape, rewrite(body, rule))
+                return AmxAccumulate(dot, result.map(index), *shape, inside(body))
             case AmxProduct(left, right, depth):
                 return AmxProduct(left.map(index), right.map(index), index(depth))
             case AsyncCopy(destination, source, count, when):

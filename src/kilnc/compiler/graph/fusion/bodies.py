@@ -13,10 +13,11 @@ from kilnc import te
 from kilnc.base import dims
 from kilnc.base.dims import Atom, Dim, Shape, Symbol
 from kilnc.base.target import Target
+from kilnc.base.traversal import topological
 from kilnc.compiler import costs, ops
 from kilnc.compiler.graph.fusion.grouping import FusionGroup
 from kilnc.compiler.graph.layouts import BufferLayouts
-from kilnc.compiler.graph.nodes import Constant, Node, Operation, topological
+from kilnc.compiler.graph.nodes import Constant, Node, Operation
 from kilnc.compiler.graph.operator_analysis import Attributes, OperatorKind
 from kilnc.compiler.schedule import Definition, define
 from kilnc.ir.layout import Layout, reorder

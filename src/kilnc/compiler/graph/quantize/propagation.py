@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from kilnc.base import dims
 from kilnc.base.dtypes import float32, int8, int32
+from kilnc.base.traversal import topological
 from kilnc.compiler import ops
 from kilnc.compiler.graph.folding import apply
-from kilnc.compiler.graph.nodes import Constant, Graph, Node, Operation, constant, topological
+from kilnc.compiler.graph.nodes import Constant, Graph, Node, Operation, constant
 from kilnc.compiler.graph.operator_analysis import OperatorKind
 from kilnc.compiler.graph.rewriter import Rule
 from kilnc.compiler.graph.rewrites.algebra import constant_operand

@@ -10,9 +10,10 @@ from __future__ import annotations
 
 from kilnc import te
 from kilnc.base import dims, dtypes
+from kilnc.base.traversal import topological
 from kilnc.compiler import costs, ops
 from kilnc.compiler.graph.folding import apply
-from kilnc.compiler.graph.nodes import Graph, Node, Operation, constant, topological
+from kilnc.compiler.graph.nodes import Graph, Node, Operation, constant
 from kilnc.compiler.graph.operator_analysis import OperatorKind
 
 

@@ -6,9 +6,10 @@ softmax(q[heads, length] @ repeat(k)) @ repeat(v)  ->  softmax(q[groups, length 
 from __future__ import annotations
 
 from kilnc.base import dims
+from kilnc.base.traversal import topological
 from kilnc.compiler import ops
 from kilnc.compiler.graph.folding import apply
-from kilnc.compiler.graph.nodes import Graph, Node, Operation, topological
+from kilnc.compiler.graph.nodes import Graph, Node, Operation
 
 
 def group_queries(node: Operation, graph: Graph) -> Node | None:

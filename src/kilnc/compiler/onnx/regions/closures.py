@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from kilnc.base.dims import Shape
 from kilnc.base.dtypes import DType
+from kilnc.base.traversal import topological
 from kilnc.compiler import ops
-from kilnc.compiler.graph import Graph, Input, Node, Operation, apply, topological
+from kilnc.compiler.graph import Graph, Input, Node, Operation, apply
 from kilnc.compiler.graph.operator_analysis import OperatorKind
 from kilnc.compiler.graph.regions import Control, Region
 from kilnc.compiler.onnx.context import Context, Frame
