@@ -26,7 +26,13 @@ from kilnc.compiler.graph.quantize.block_products import block_product_rule
 from kilnc.compiler.graph.quantize.integer_products import integer_product_rule
 from kilnc.compiler.graph.regions import bottom_up
 from kilnc.compiler.graph.rewriter import rewrite
-from kilnc.compiler.graph.rewrites import algebra, idioms, narrow_weights, planes
+from kilnc.compiler.graph.rewrites import (
+    algebra,
+    group_normalization,
+    idioms,
+    narrow_weights,
+    planes,
+)
 from kilnc.compiler.graph.rewrites.attention import recognize_attention
 from kilnc.compiler.graph.rewrites.convolution import drop_idle_taps, gate_weights_rule
 from kilnc.compiler.graph.rewrites.float16_promotion import promote_float16
@@ -128,7 +134,11 @@ def _simplify(target: Target, fake_quantize: bool, choices: GraphChoices, graph:
         graph = rewrite(graph, propagation.EXACT_RULES)
         graph = rewrite(graph, [integer_product_rule(target)])
     graph = rewrite(graph, [*algebra.RULES, *idioms.RULES, drop_idle_taps])
-    graph = graph if target.gpu else rewrite(graph, [group_queries])
+    graph = (
+        graph
+        if target.gpu
+        else rewrite(graph, [group_queries, *group_normalization.RULES, algebra.merge_reshapes])
+    )
     if not fake_quantize:
         graph = rewrite(graph, propagation.ROUNDING_RULES)
     return rewrite(hoist_slices(graph), [merge_projections_rule(target, choices)])
