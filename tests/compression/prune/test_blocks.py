@@ -50,6 +50,27 @@ def test_a_strided_convolution_repairs_its_stream(padding):
     assert error_of(kilnc.compress(proto, data, blocks=0.1, quantize=False), proto, unseen) < 0.02
 
 
+def test_a_pruned_depthwise_layer_after_a_dropped_block_is_refitted():
+    reseed()
+    b = Builder()
+    x = b.input("x", ("n", 8, 6, 6))
+    y = b.Conv(b.Add(x, b.Conv(x, weight(8, 8, 1, 1) / 4)), weight(64, 8, 1, 1))
+    y = b.Conv(y, weight(64, 1, 3, 3), group=64, name="depthwise")
+    proto = b.model(b.Conv(y, weight(2, 64, 1, 1)))
+    data, unseen = ({"x": normal(np.random.default_rng(n), n, 8, 6, 6)} for n in (200, 5))
+    result = kilnc.compress(proto, data, prune=0.75, blocks=0.1, quantize=False)
+    assert "depthwise" in result.plan["pruner"]["refit"] and error_of(result, proto, unseen) < 0.2
+
+
+def test_layers_that_read_a_damaged_stream_are_refitted_too():
+    result = kilnc.compress(proto := stack(), DATA, prune=0.25, quantize=False)
+    refitted = (plan := result.plan)["pruner"]["refit"]
+    assert {"up1", "last"} <= refitted.keys()
+    plan["pruner"]["refit"] = {name: x for name, x in refitted.items() if "down" in name}
+    partly = kilnc.compress(proto, DATA, plan=plan)
+    assert error_of(result, proto, UNSEEN) < error_of(partly, proto, UNSEEN)
+
+
 def test_blocks_go_with_channels_distillation_and_int8():
     result = kilnc.compress(proto := stack(), DATA, distiller(epochs=1), prune=0.75, blocks=0.75)
     assert [row["stage"] for row in result.report["stages"]] == ["pruned", "distilled", "quantized"]

@@ -1,13 +1,14 @@
 """Repairing a pruned model by least squares, without training.
 
-Each layer that has lost inputs gets the weights that best reconstruct the original's output from
-its pruned input. Layers are refitted in order, so each also compensates for those before it.
+From the first cut on, each layer gets the weights that best reconstruct the original's output from
+its new input. Layers are refitted in order, so each also compensates for those before it.
 A layer that adds to a residual stream is fitted to the whole sum, and so repairs the stream.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -46,6 +47,10 @@ def refit(
         target = original.value(original.layers[name].weights).compress(is_kept, layer.output_axis)
         weights, bias = pruned.value(layer.weights), _own_bias(pruned, name, stored)
         inputs = [runner.before(node.output[0], node.input[0]) for runner in (student, teacher)]
+        if (groups := original.layers[name].groups) != layer.groups:  # Depthwise, and pruned.
+            width = original.layers[name].input_channels // groups
+            is_read = is_kept.reshape(groups, -1).any(1).repeat(width)
+            inputs[1] = map(partial(np.compress, is_read, axis=1), inputs[1])
         pairs = zip(*inputs, strict=True)
         drifts: Iterable[Array | None] = repeat(None)
         if (stream := _stream(pruned, name)) and all(x.has(stream) for x in (student, teacher)):
