@@ -25,9 +25,10 @@ from kilnc.compiler.graph.quantize import propagation
 from kilnc.compiler.graph.quantize.block_products import block_product_rule
 from kilnc.compiler.graph.quantize.integer_products import integer_product_rule
 from kilnc.compiler.graph.regions import bottom_up
-from kilnc.compiler.graph.rewriter import rewrite
+from kilnc.compiler.graph.rewriter import Rule, rewrite
 from kilnc.compiler.graph.rewrites import (
     algebra,
+    dense_blocks,
     group_normalization,
     idioms,
     narrow_weights,
@@ -35,6 +36,7 @@ from kilnc.compiler.graph.rewrites import (
 )
 from kilnc.compiler.graph.rewrites.attention import recognize_attention
 from kilnc.compiler.graph.rewrites.convolution import drop_idle_taps, gate_weights_rule
+from kilnc.compiler.graph.rewrites.dense_blocks import nest_concatenations, pad_pieces
 from kilnc.compiler.graph.rewrites.float16_promotion import promote_float16
 from kilnc.compiler.graph.rewrites.grouped_queries import group_queries
 from kilnc.compiler.graph.rewrites.mixed_precision import round_products
@@ -134,11 +136,8 @@ def _simplify(target: Target, fake_quantize: bool, choices: GraphChoices, graph:
         graph = rewrite(graph, propagation.EXACT_RULES)
         graph = rewrite(graph, [integer_product_rule(target)])
     graph = rewrite(graph, [*algebra.RULES, *idioms.RULES, drop_idle_taps])
-    graph = (
-        graph
-        if target.gpu
-        else rewrite(graph, [group_queries, *group_normalization.RULES, algebra.merge_reshapes])
-    )
+    if not target.gpu:
+        graph = rewrite(graph, [group_queries, *group_normalization.RULES, nest_concatenations])
     if not fake_quantize:
         graph = rewrite(graph, propagation.ROUNDING_RULES)
     return rewrite(hoist_slices(graph), [merge_projections_rule(target, choices)])
@@ -162,10 +161,9 @@ def _choose_algorithms(
         ]
         graph = rewrite(graph, rules)
     graph = round_products(graph) if bfloat16 else graph
-    last = [narrow_weights.widen_in_product, narrow_weights.gather_from_tied_weights]
-    return (
-        graph if target.gpu else rewrite(graph, [*last, gate_weights_rule(choices), *planes.RULES])
-    )
+    last: list[Rule] = [narrow_weights.widen_in_product, narrow_weights.gather_from_tied_weights]
+    last += [gate_weights_rule(choices), *planes.RULES, pad_pieces]
+    return graph if target.gpu else rewrite(graph, last)
 
 
 def _host_code(program: Program, target: Target) -> tuple[bytes, bytes]:

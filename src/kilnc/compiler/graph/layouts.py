@@ -336,7 +336,7 @@ def _view_origins(node: Operation, graph: Graph) -> list[Shape]:
         return []
     axis, starts = node["axis"], []
     # One kernel would test every row, and dynamic ones may be many and short.
-    has_dynamic_rows = axis < node.rank - 1 and not isinstance(node.shape[-1], int)
+    has_dynamic_rows = node.rank > 1 and not isinstance(node.shape[-1], int)
     if dims.typical(dims.product(node.shape)) <= costs.SMALL_CONCAT and not has_dynamic_rows:
         return []
     position: Dim = 0

@@ -13,6 +13,7 @@ from kilnc.compiler import ops
 from kilnc.compiler.graph.folding import apply
 from kilnc.compiler.graph.layouts import CONVOLUTIONS, has_many_channels
 from kilnc.compiler.graph.nodes import Graph, Node, Operation, constant
+from kilnc.compiler.graph.rewrites.algebra import merge_reshapes
 
 
 def normalize_by_channels(node: Operation, graph: Graph) -> Node | None:
@@ -53,7 +54,7 @@ def scale_by_channels(node: Operation, graph: Graph) -> Node | None:
     return apply(ops.reshape, apply(node.operator, x, factor), shape=node.shape)
 
 
-RULES = [normalize_by_channels, scale_by_channels]
+RULES = [normalize_by_channels, scale_by_channels, merge_reshapes]
 
 
 def _image_under(grouped: Node) -> Node | None:
