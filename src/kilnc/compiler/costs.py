@@ -106,6 +106,10 @@ WINOGRAD_BANDWIDTH_SHARE = 2 / 3  # Of a core's, at which a product streams its 
 WINOGRAD_TRANSFORM_CYCLES = 5  # Per 8-lane vector at each point, in or out. Fitted.
 WINOGRAD_MIN_CHANNELS = 24  # With fewer, scalar work in the transforms outweighs the gain. Fitted.
 WINOGRAD_MIN_SHARE = 0.01  # Of a graph's operations, to be worth three kernels for one. Fitted.
+WINOGRAD_STRIP_TRAFFIC = (
+    3  # Weights read by a strip, over the elements that it keeps in cache. Fitted.
+)
+STRIP_TILES, USUAL_STRIP_TILES = (12, 18, 24, 30, 36, 48), 24  # Whole register tiles. Fitted.
 WINOGRAD_MIN_GAIN = 1.15  # Speed-up that is worth its rounding error and larger weights. Fitted.
 GATED_PIXELS_PER_FILTER = 4  # From which on a gate is better applied to the weights. Counted.
 MAX_INLINED_MASK = 6  # Operations on each score, to spare storing a mask. Fitted.

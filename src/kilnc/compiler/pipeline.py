@@ -28,7 +28,6 @@ from kilnc.compiler.graph.regions import bottom_up
 from kilnc.compiler.graph.rewriter import Rule, rewrite
 from kilnc.compiler.graph.rewrites import (
     algebra,
-    dense_blocks,
     group_normalization,
     idioms,
     narrow_weights,

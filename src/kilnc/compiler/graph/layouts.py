@@ -23,7 +23,13 @@ from kilnc.ir.layout import Layout, Tag
 Order = tuple[int, ...]
 
 POOLS = (ops.max_pool, ops.sum_pool, ops.average_pool)
-CONVOLUTIONS = (ops.convolve, ops.winograd_result, ops.line_result, ops.roi_align)
+CONVOLUTIONS = (
+    ops.convolve,
+    ops.winograd_result,
+    ops.winograd_strips,
+    ops.line_result,
+    ops.roi_align,
+)
 
 
 @dataclass
@@ -256,7 +262,7 @@ def _wants_channels_last(node: Operation) -> bool:
     if node.is_a(*POOLS, ops.grid_sample) and not node.inputs[0].is_constant:
         return has_many_channels(node) and not (node.is_a(*POOLS) and stays_inside(node))
     if not node.is_a(ops.convolve) or node.inputs[0].is_constant:
-        return node.is_a(ops.winograd_image, ops.line_image, ops.roi_align)
+        return node.is_a(ops.winograd_image, ops.winograd_strips, ops.line_image, ops.roi_align)
     image = node.inputs[0]
     in_words = image.dtype.is_integer and image.dtype.bytes < WORD
     return node["groups"] > 1 or in_words or has_many_channels(image)

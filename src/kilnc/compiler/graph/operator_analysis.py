@@ -20,7 +20,7 @@ AxisMap = tuple[int | None, ...]  # For each axis, the output axis that indexes 
 class OperatorKind(Enum):
     VIEW = auto()  # Only an index map, such as a reshape. Consumers apply it to their loads.
     ELEMENTWISE = auto()
-    TRANSFORM = auto()  # Elementwise stages which share work within small tiles.
+    TRANSFORM = auto()  # Stages which share work within small tiles.
     CONTRACTION = auto()
     REDUCTION = auto()
     MULTI_STAGE = auto()  # Reductions whose results later stages use: softmax, say.
@@ -68,7 +68,9 @@ class Instance:
         if isinstance(self.output.body, te.Put):
             return OperatorKind.UPDATE
         reductions = [stage for stage in self.stages if isinstance(stage.body, te.Reduce)]
-        if not reductions and len(self.stages) > 1:
+        # A product at each point of a tile has the tile's two axes more than the output.
+        at_points = [x for x in reductions if _is_product(x) and x.rank == self.output.rank + 2]
+        if reductions == at_points and len(self.stages) > 1 + 2 * len(at_points):
             return OperatorKind.TRANSFORM
         if not reductions:
             body = self.output.body

@@ -185,6 +185,7 @@ from kilnc.compiler.ops.winograd import (
     TILE_SIZES,
     winograd_image,
     winograd_result,
+    winograd_strips,
     winograd_weights,
 )
 from kilnc.compiler.ops.winograd_lines import (

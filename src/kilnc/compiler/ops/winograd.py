@@ -117,3 +117,14 @@ def winograd_result(products: Tensor, *, size: int, shape: Shape) -> Tensor:
         return total if total.dtype.is_float else total >> 2
 
     return te.tabulate(shape, element, "result")
+
+
+def winograd_strips(x: Tensor, weights: Tensor, *, size: int, shape: Shape) -> Tensor:
+    """All three steps in one kernel, so that a few tiles at a time can pass through the cache."""
+    image, channel = winograd_image(x, size=size), te.summed_index((0, x.shape[1]), "c")
+
+    def element(p: Dim, q: Dim, n: Dim, y: Dim, x: Dim, f: Dim) -> Expr:
+        return te.sum(image[p, q, n, y, x, channel] * weights[p, q, channel, f], channel)
+
+    products = te.tabulate((*image.shape[:-1], shape[1]), element, "products")
+    return winograd_result(products, size=size, shape=shape)

@@ -2,7 +2,8 @@
 
 convolve(x, w)  ->  winograd_result(winograd_image(x) @ winograd_weights(w))
 
-That is for 3 x 3 windows. Any other, dilated or not, can be transformed along one axis.
+For a large image that is one kernel, which goes by strips. It is for 3 x 3 windows.
+Any other, dilated or not, can be transformed along one axis.
 """
 
 from __future__ import annotations
@@ -20,7 +21,9 @@ from kilnc.compiler.graph.nodes import Graph, Node, Operation, constant
 from kilnc.compiler.graph.operator_analysis import Instance
 from kilnc.compiler.graph.rewriter import Rule
 
-_LINES = "lines"  # The other options are 0 for the direct form, and the sizes of square tiles.
+# The other options are 0 for the direct form, and the sizes of square tiles.
+_LINES, _STRIPS = "lines", "strips"
+_STRIP_TILE = max(ops.TILE_SIZES)
 _MAX_INTEGER_CHANNELS = dtypes.int32.highest // (4 * 9 * 255**2)  # Sums come out 4 times as large.
 
 
@@ -43,17 +46,24 @@ def winograd_rule(target: Target, bfloat16: bool, choices: GraphChoices) -> Rule
             0,
             *ops.TILE_SIZES * _is_square(node),
             *[_LINES] * bool(_line(node)),
+            *[_STRIPS] * _is_square(node),
         ]
         if len(options) == 1:
             return None
         name = f"convolve {node.shape} by {node.inputs[1].shape}" + " in bfloat16" * bfloat16
-        cycles = {x: _cycles(node, x, target) * (advantage if x else 1) for x in options}
+        cycles = {
+            x: _cycles(node, x, target) * (advantage if x else 1) for x in options if x != _STRIPS
+        }
         if not work:  # Of the graph as it came, since this rule takes its convolutions away.
             for other in (x for x in graph.nodes if isinstance(x, Operation) and not x.is_constant):
                 work[other.instance] += other.instance.operations
         if work[node.instance] < costs.WINOGRAD_MIN_SHARE * work.total():
             cycles[0] = 0
-        chosen = choices.choose(name, node.origins, options, min(cycles, key=cycles.__getitem__))
+        best = min(cycles, key=cycles.__getitem__)
+        best = _STRIPS if best == _STRIP_TILE and _pays_in_strips(node, target) else best
+        chosen = choices.choose(name, node.origins, options, best)
+        if chosen == _STRIPS:
+            return _by_winograd(node, _STRIP_TILE, in_strips=True)
         if isinstance(chosen, str):
             return _by_lines(node)
         return _by_winograd(node, chosen) if chosen else None
@@ -92,6 +102,17 @@ def _line(node: Operation) -> ops.Line | None:
     return max(filter(is_possible, lines), key=merit, default=None)
 
 
+def _pays_in_strips(node: Operation, target: Target) -> bool:
+    """Strips keep the transformed image out of memory, but each of them reads all the weights."""
+    batch, filters, *space = map(dims.typical, node.shape)
+    channels = dims.typical(node.inputs[1].shape[1])
+    rows, columns = (math.ceil(extent / _STRIP_TILE) for extent in space)
+    transformed = (_STRIP_TILE + 2) ** 2 * batch * rows * columns * (channels + filters)
+    kept = min(columns, max(costs.STRIP_TILES)) * (channels + filters)
+    is_large = transformed * node.dtype.bytes > target.max_cached_bytes / 2
+    return is_large and channels * filters <= costs.WINOGRAD_STRIP_TRAFFIC * kept
+
+
 def pays_in_integers(node: Operation, target: Target) -> bool:
     """For a convolution of bytes centred in 16 bits, which leaves room to transform them."""
     if not (_is_eligible(node) and _is_square(node)):
@@ -127,7 +148,7 @@ def _cycles(
     return busy + (transforms if option else 0)
 
 
-def _by_winograd(node: Operation, size: int) -> Node:
+def _by_winograd(node: Operation, size: int, in_strips: bool = False) -> Node:
     x, weights = node.inputs
     before: dims.Shape = (0, 0, 0, 0)
     after = (0, 0, *(-extent % size for extent in node.shape[2:]))
@@ -136,10 +157,12 @@ def _by_winograd(node: Operation, size: int) -> Node:
         x = x.inputs[0]
     if any(margin != 0 for margin in before + after):
         x = apply(ops.pad, x, constant(0, x.dtype), before=before, after=after)
+    weights = apply(ops.winograd_weights, weights, size=size)
+    if in_strips:
+        return apply(ops.winograd_strips, x, weights, size=size, shape=node.shape)
     image = apply(ops.winograd_image, x, size=size)
     points, tiles = image.shape[:2], image.shape[2:-1]
     rows = apply(ops.reshape, image, shape=(*points, dims.product(tiles), image.shape[-1]))
-    weights = apply(ops.winograd_weights, weights, size=size)
     products = apply(ops.matmul, rows, weights, **({"widen": True} if x.dtype.is_integer else {}))
     by_tile = apply(ops.reshape, products, shape=(*points, *tiles, node.shape[1]))
     return apply(ops.winograd_result, by_tile, size=size, shape=node.shape)
