@@ -20,6 +20,10 @@ from kilnc.compiler.schedule.sketches.contraction.blocking import (
     blockings,
 )
 from kilnc.compiler.schedule.sketches.contraction.depth_blocks import is_deep, nest_depth_blocks
+from kilnc.compiler.schedule.sketches.contraction.few_columns import (
+    has_few_columns,
+    nest_few_columns,
+)
 from kilnc.compiler.schedule.sketches.contraction.gemm import Gemm, match_gemm
 from kilnc.compiler.schedule.sketches.contraction.microkernel import (
     GemmShape,
@@ -45,6 +49,11 @@ def sketch_contraction(builder: ScheduleBuilder, unit: Unit) -> bool:
             builder.expect_batches(axis.extent for axis in unit.sums.reduce_axes)
             store_along_input(builder, unit.sums)
         return False
+    if has_few_columns(gemm):
+        builder.expect_many(dims.product(loop.axis.extent for loop in gemm.rows))
+        gemm.order_reduction()
+        nest_few_columns(gemm)
+        return True
     if unit.is_root:
         builder.expect_batches(axis.extent for axis in (gemm.column.axis, *gemm.sums.reduce_axes))
         builder.expect_many(dims.product(loop.axis.extent for loop in gemm.rows))
