@@ -62,15 +62,6 @@ def test_a_pruned_depthwise_layer_after_a_dropped_block_is_refitted():
     assert "depthwise" in result.plan["pruner"]["refit"] and error_of(result, proto, unseen) < 0.2
 
 
-def test_layers_that_read_a_damaged_stream_are_refitted_too():
-    result = kilnc.compress(proto := stack(), DATA, prune=0.25, quantize=False)
-    refitted = (plan := result.plan)["pruner"]["refit"]
-    assert {"up1", "last"} <= refitted.keys()
-    plan["pruner"]["refit"] = {name: x for name, x in refitted.items() if "down" in name}
-    partly = kilnc.compress(proto, DATA, plan=plan)
-    assert error_of(result, proto, UNSEEN) < error_of(partly, proto, UNSEEN)
-
-
 def test_blocks_go_with_channels_distillation_and_int8():
     result = kilnc.compress(proto := stack(), DATA, distiller(epochs=1), prune=0.75, blocks=0.75)
     assert [row["stage"] for row in result.report["stages"]] == ["pruned", "distilled", "quantized"]

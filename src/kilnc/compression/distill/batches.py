@@ -70,16 +70,13 @@ class TrainingBatches:
 
 
 def _mix(first: Arrays, second: Arrays, limit: float, random: np.random.Generator) -> Arrays:
-    """Floats are blended. A run of tokens is swapped, the same in all inputs of a shape."""
-    share, start = random.uniform(0, limit), random.random()
-
-    def is_swapped(length: int) -> Array:
-        place = (np.arange(length) + 0.5) / length - start * (1 - share)
-        return (place >= 0) & (place < share)
+    """Floats are blended. Tokens are swapped, at the same positions in all inputs of a shape."""
+    share, shapes = random.uniform(0, limit), dict.fromkeys(x.shape for x in first.values())
+    swapped = {shape: random.random(shape) < share * (len(shape) > 1) for shape in shapes}
 
     def mix(base: Array, other: Array) -> Array:
         if base.dtype.kind == "f" and np.isfinite([base, other]).all():
             return np.asarray(base + (other - base) * share, base.dtype)
-        return np.where(is_swapped(base.shape[-1]), other, base) if base.ndim > 1 else base
+        return np.where(swapped[base.shape], other, base)
 
     return {name: mix(array, second[name]) for name, array in first.items()}

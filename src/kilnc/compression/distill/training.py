@@ -29,7 +29,7 @@ from kilnc.measure.timer import time_once
 from kilnc.runtime.backends.torch.interpreter import torch_threads
 
 _EPOCHS, _MIN_STEPS = 16, 300
-_RELATIVE_RATE = 0.03  # Times a tensor's RMS, over the square root of its layer's width.
+_RELATIVE_RATE = 0.06  # Times a tensor's RMS, over the square root of its layer's width.
 _MIN_RMS = 0.02  # A bias that is all zeros must move too.
 _SGD_RATE = 1e-2
 _WARM_UP = 0.05  # The share of the run in which the learning rate rises.

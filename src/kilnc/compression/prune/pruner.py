@@ -110,10 +110,9 @@ class Pruner:
     def _all_uses(self) -> Iterator[Use]:
         producers = {name for group in self.groups.values() for name in group.producers}
         consumers = {name for group in self.groups.values() for name in group.consumers}
-        refitted = set(self._layers_from(consumers))
         for name, layer in self.network.layers.items():
             node, output = self.network.node_ref(name), self.network.nodes[name].output[0]
-            if stages := ("prune", "rank") * (name in producers) + ("refit",) * (name in refitted):
+            if stages := ("prune", "rank") * (name in producers) + ("refit",) * (name in consumers):
                 yield Use(layer.weights, "weight", stages, node, None, ("weight", "weights"))
             if name in producers:
                 yield Use(output, "output", ("prune", "rank"), None, node, ("output",))
@@ -203,13 +202,12 @@ class Pruner:
                 kept = sorted(self.ranking(group)[-count:].tolist())
                 groups[name] = GroupPlan(units=len(group), kept=kept)
         consumers = [name for group in groups for name in self.groups[group].consumers]
-        layers = (x for x in self._layers_from({*consumers, *blocks}) if x not in gone)
+        layers = (x for x in (*consumers, *self._layers_after(blocks)) if x not in gone)
         rules = {name: self._rule([name], "refit") for name in layers if self.samples}
         dampings = {name: rule() for name, rule in rules.items() if not rule.skips}
         return PrunerPlan(groups=groups, refit=dampings, blocks=blocks or None)
 
-    def _layers_from(self, nodes: Container[str]) -> Iterator[str]:
-        """The layers among `nodes`, and all that their errors reach."""
+    def _layers_after(self, nodes: Container[str]) -> Iterator[str]:
         changed: set[str] = set()
         for name, node in self.network.nodes.items():
             if name in nodes or not changed.isdisjoint(node.input):
@@ -237,8 +235,8 @@ class Pruner:
         """Without `refits`, the model has the same nodes and size, but no solved weights."""
         keep_mask, shortcuts = self._keep_mask(plan), self.shortcuts(plan)
         inputs, outputs = self.dependencies.inputs, self.dependencies.outputs
-        narrowed = (name for name in inputs if not keep_mask(inputs[name]).all())
-        changed = set(self._layers_from({*narrowed, *shortcuts}))
+        changed = {name for name in inputs if not keep_mask(inputs[name]).all()}
+        changed.update(self._layers_after(shortcuts))
         dampings = {name: x for name, x in plan.refit.items() if name in changed and self.samples}
         proto = slice_model(self.network, self.dependencies.edits, keep_mask, shortcuts, dampings)
         if refits and dampings and self.samples:

@@ -1,7 +1,7 @@
 """Repairing a pruned model by least squares, without training.
 
-From the first cut on, each layer gets the weights that best reconstruct the original's output from
-its new input. Layers are refitted in order, so each also compensates for those before it.
+Each layer that has lost inputs gets the weights that best reconstruct the original's output from
+its pruned input. Layers are refitted in order, so each also compensates for those before it.
 A layer that adds to a residual stream is fitted to the whole sum, and so repairs the stream.
 """
 
