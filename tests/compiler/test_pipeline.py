@@ -211,9 +211,8 @@ def test_winograd_convolution(batch, height, width, pads, level):
     sizes = [[own.get(size, size) for size in (batch, 131, height, width)] for own in shapes]
     feeds = ({"x": normal(random, *shape)} for shape in sizes)
     kernels = launches(assert_matches_reference(b.model(y), *feeds, target=level))
-    assert height == 3 or any(
-        [f"{x}_result", "add", "relu"] in kernels for x in ("winograd", "line")
-    )
+    forms = "winograd_result", "winograd_strips", "line_result"
+    assert height == 3 or any([form, "add", "relu"] in kernels for form in forms)
 
 
 @pytest.mark.parametrize("token", [0, -1])

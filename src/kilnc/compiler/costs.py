@@ -37,7 +37,7 @@ DEINTERLEAVE_COST = 2  # Extra vector loads for an access with a short stride. C
 GATHER_COST = 2  # Vector loads that each lane of a gather is worth. Fitted.
 SCALAR_TERM_COST = 4  # Vector loads that one term of a scalar reduction is worth. Fitted.
 HORIZONTAL_REDUCTION_COST = 8  # Vector operations to combine a register's lanes. Counted.
-LANE_SUM_STEPS = 16  # Multiply-adds that take as long as adding up and storing one vector. Fitted.
+LANE_SUM_STEPS = 16  # Multiply-adds that take as long as summing and storing a vector. Counted.
 MAX_FEW_COLUMN_ROWS = 8  # Each has an address of its own, and registers for those run out. Limit.
 LOOP_OVERHEAD = 2  # Instructions per iteration. Counted.
 REDUCTION_LOOP_OVERHEAD = 6  # The same, with the accumulator's latency. Counted.
@@ -108,9 +108,7 @@ WINOGRAD_BANDWIDTH_SHARE = 2 / 3  # Of a core's, at which a product streams its 
 WINOGRAD_TRANSFORM_CYCLES = 5  # Per 8-lane vector at each point, in or out. Fitted.
 WINOGRAD_MIN_CHANNELS = 24  # With fewer, scalar work in the transforms outweighs the gain. Fitted.
 WINOGRAD_MIN_SHARE = 0.01  # Of a graph's operations, to be worth three kernels for one. Fitted.
-WINOGRAD_STRIP_TRAFFIC = (
-    3  # Weights read by a strip, over the elements that it keeps in cache. Fitted.
-)
+WINOGRAD_STRIP_TRAFFIC = 3  # Most weights read for each element that a strip caches. Fitted.
 STRIP_TILES, USUAL_STRIP_TILES = (12, 18, 24, 30, 36, 48), 24  # Whole register tiles. Fitted.
 WINOGRAD_MIN_GAIN = 1.15  # Speed-up that is worth its rounding error and larger weights. Fitted.
 GATED_PIXELS_PER_FILTER = 4  # From which on a gate is better applied to the weights. Counted.

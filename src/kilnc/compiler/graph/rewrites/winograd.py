@@ -2,8 +2,8 @@
 
 convolve(x, w)  ->  winograd_result(winograd_image(x) @ winograd_weights(w))
 
-For a large image that is one kernel, which goes by strips. It is for 3 x 3 windows.
-Any other, dilated or not, can be transformed along one axis.
+That is for 3 x 3 windows, and on a large image it is one kernel, which goes by strips. Any other
+window, dilated or not, can be transformed along one axis.
 """
 
 from __future__ import annotations
