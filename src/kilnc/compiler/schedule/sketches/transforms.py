@@ -84,7 +84,8 @@ def _nest_tiles(builder: ScheduleBuilder, transform: _Transform) -> list[Loop]:
     builder.reorder(output, [*tiles, vectors, *unrolled, lanes])
     builder.compute_at(inner, vectors)
     # Column by column, since a column of this stage is made from one column of its input.
-    own_unrolled = [loop for loop in reversed(inner.loops) if loop.axis in _positions(inner)]
+    positions = _positions(inner)
+    own_unrolled = [loop for loop in reversed(inner.loops) if loop.axis in positions]
     own_lanes = [loop for loop in inner.loops if loop.axis is transform.channels]
     others = [loop for loop in inner.loops if loop not in own_unrolled + own_lanes]
     builder.reorder(inner, others + own_unrolled + own_lanes)
