@@ -193,7 +193,18 @@ def make_kernel(
 
 
 def generate_code(kernels: Iterable[Kernel], progress: Progress = lambda *_: None) -> None:
-    """On all cores. Other processes hand over their object code by way of the disk cache."""
+    with generating_code(kernels, progress):
+        pass
+
+
+@contextmanager
+def generating_code(
+    kernels: Iterable[Kernel], progress: Progress = lambda *_: None
+) -> Iterator[None]:
+    """On all cores: helpers begin at once, and this process joins them after the block.
+
+    They hand over their object code by way of the disk cache.
+    """
     missing = [kernel for kernel in dict.fromkeys(kernels) if not disk.has(kernel.key)]
     # Reductions take longest, and no core should be left with one at the end.
     missing.sort(
@@ -202,6 +213,7 @@ def generate_code(kernels: Iterable[Kernel], progress: Progress = lambda *_: Non
     with shared_with_helpers(missing, attrgetter("code"), thread_count(None)) as own:
         if missing and not (target := missing[0].target).gpu:
             runtime_code(target.architecture)  # It is needed next, and the helpers have begun.
+        yield
         for position, kernel in own:
             progress("Compiling kernels", position, len(missing))
             kernel.code  # noqa: B018

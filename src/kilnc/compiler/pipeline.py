@@ -16,7 +16,12 @@ from kilnc.compiler.codegen.driver import emit_driver
 from kilnc.compiler.codegen.gpu.driver import encode_driver
 from kilnc.compiler.graph import Graph, Node
 from kilnc.compiler.graph.bufferize.calls import outline
-from kilnc.compiler.graph.bufferize.constants import ConstantEvaluator, pack_weights, plan_weights
+from kilnc.compiler.graph.bufferize.constants import (
+    ConstantEvaluator,
+    pack_weights,
+    place_weights,
+    plan_weights,
+)
 from kilnc.compiler.graph.bufferize.program import Program, build_program
 from kilnc.compiler.graph.choices import GraphChoices
 from kilnc.compiler.graph.fusion.outlining import KernelCall, KernelLibrary
@@ -45,7 +50,7 @@ from kilnc.compiler.graph.rewrites.scans import sum_in_order
 from kilnc.compiler.graph.rewrites.slice_hoisting import hoist_slices
 from kilnc.compiler.graph.rewrites.winograd import winograd_rule
 from kilnc.compiler.graph.state import Cache, grow_in_place
-from kilnc.compiler.kernel import generate_code, runtime_code
+from kilnc.compiler.kernel import generate_code, generating_code, runtime_code
 from kilnc.compiler.records import UNTUNED, Winners, kernel_key
 from kilnc.runtime.artifacts.container import Artifact
 from kilnc.runtime.artifacts.manifest import (
@@ -98,11 +103,12 @@ def compile_graph(
     # Only now is it known how each schedule wants its constants laid out.
     progress("Packing weights", 0, 1)
     packing = plan_weights(calls, evaluator)
-    generate_code(call.kernel for call in chain(*packing.values()))
-    weights, offsets = pack_weights(packing, evaluator)
+    with generating_code(call.kernel for call in chain(*packing.values())):
+        block = place_weights(packing)
+        program = build_program(main, block.offsets, [cache.past for cache in caches])
+        code = [*_host_code(program, target), *(x.code for x in program.kernels.values())]
+    weights = pack_weights(packing, block, evaluator)
 
-    program = build_program(main, offsets, [cache.past for cache in caches])
-    code = [*_host_code(program, target), *(kernel.code for kernel in program.kernels.values())]
     artifact = Artifact[Manifest](
         {
             "producer": f"kilnc {__version__}",

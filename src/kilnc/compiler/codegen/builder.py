@@ -163,6 +163,7 @@ class Builder:
         # LLVM would find the repeats too, but they would be most of an unrolled kernel's text.
         self.computed: dict[Hashable, Value] = {}
         self.loaded: dict[Hashable, Value] = {}
+        self._unread: dict[Value, Lines] = {}  # Each slot's last store, unless a load needs it.
         self._count = 0
 
     def fresh(self, prefix: str) -> str:
@@ -315,11 +316,18 @@ class Builder:
     def read_slot(self, slot: Value, element: str, lanes: int) -> Value:
         """As `load`, for a stack slot that only `write_slot` writes."""
         held = self.computed.get(slot)
-        return held if held and held.lanes == lanes else self.load(slot, element, lanes)
+        if held and held.lanes == lanes:
+            return held
+        self._unread.pop(slot, None)
+        return self.load(slot, element, lanes)
 
     def write_slot(self, value: Value, slot: Value) -> None:
         """As `store`, for a stack slot that no other pointer reaches."""
-        self.lines.append(f"  store {value.type} {value.name}, ptr {slot.name}, align 8")
+        held = self.computed.get(slot)
+        if (unread := self._unread.get(slot)) and held and held.lanes == value.lanes:
+            unread.clear()  # Most of a microkernel's stores are overwritten in the same block.
+        self._unread[slot] = line = self.insertion_point()
+        line.append(f"  store {value.type} {value.name}, ptr {slot.name}, align 8")
         self.computed[slot] = value
 
     def gep(self, pointer: Value, element: str, index: Operand) -> Value:

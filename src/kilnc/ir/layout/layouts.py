@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from kilnc.base import dims
@@ -37,6 +37,11 @@ class Layout:
         """The layout of the part that begins at `start`."""
         origin = tuple([a + b for a, b in zip(self.origin, start, strict=True)])
         return Layout(self.tag, self.extents, origin, self.strides, self.has_slack)
+
+    def map(self, change: Callable[[Dim], Dim]) -> Layout:
+        """With `change` applied to each extent, and then to each coordinate of the origin."""
+        extents, origin = tuple(map(change, self.extents)), tuple(map(change, self.origin))
+        return Layout(self.tag, extents, origin, self.strides, self.has_slack)
 
     @property
     def elements(self) -> Dim:

@@ -88,29 +88,38 @@ Plans = Mapping[tuple[Node, Layout], list[KernelCall]]
 
 def plan_weights(calls: Iterable[KernelCall], evaluator: ConstantEvaluator) -> Plans:
     """How to make each constant that `calls` read, in each layout, in the order of use."""
-    uses = (use for call in calls for use in zip(call.arguments, call.kernel.layouts, strict=True))
+    uses = (use for call in calls for use in zip(call.arguments, call.layouts, strict=True))
     constants = dict.fromkeys(use for use in uses if use[0].is_constant)
     return {(node, layout): evaluator.plan(node, layout.tag) for node, layout in constants}
 
 
-def pack_weights(
-    plans: Plans, evaluator: ConstantEvaluator
-) -> tuple[memoryview, dict[tuple[Node, Layout], int]]:
-    """One block with all the constants, and their offsets in it."""
-    offsets: dict[tuple[Node, Layout], int] = {}
-    distinct: dict[tuple[int, Layout], Node] = {}
-    total, numbers = 0, ValueNumbers()  # Subgraphs that read one weight each have their own nodes.
+@dataclass
+class WeightBlock:
+    """Where the constants lie in the one block that holds them all."""
+
+    offsets: dict[tuple[Node, Layout], int] = field(default_factory=dict)
+    distinct: dict[tuple[int, Layout], Node] = field(default_factory=dict)  # By value number.
+    bytes: int = 0
+
+
+def place_weights(plans: Plans) -> WeightBlock:
+    block = WeightBlock()
+    numbers = ValueNumbers()  # Subgraphs that read one weight each have their own nodes.
     for node, layout in plans:
-        first = distinct.setdefault((numbers.of(node), layout), node)
-        offsets[node, layout] = offsets.get((first, layout), total)
+        first = block.distinct.setdefault((numbers.of(node), layout), node)
+        block.offsets[node, layout] = block.offsets.get((first, layout), block.bytes)
         if first is node:
-            total += dims.typical(dims.round_up(layout.bytes(node.dtype), abi.ALIGNMENT))
-    weights = _allocate(total)
-    for (_, layout), node in distinct.items():
-        offset = offsets[node, layout]
+            block.bytes += dims.typical(dims.round_up(layout.bytes(node.dtype), abi.ALIGNMENT))
+    return block
+
+
+def pack_weights(plans: Plans, block: WeightBlock, evaluator: ConstantEvaluator) -> memoryview:
+    weights = _allocate(block.bytes)
+    for (_, layout), node in block.distinct.items():
+        offset = block.offsets[node, layout]
         part = weights[offset : offset + dims.typical(layout.bytes(node.dtype))]
         evaluator.run(node, plans[node, layout], part.view(node.dtype.numpy))
-    return weights.data, offsets
+    return weights.data
 
 
 def _allocate(size: int) -> Array:

@@ -265,7 +265,7 @@ class _ProcedureBuilder:
             Address("weights", offset=self.program.weights[node, layout])
             if node.is_constant
             else self.addresses[self.layouts.owner(node)]
-            for node, layout in zip(call.arguments, kernel.layouts, strict=True)
+            for node, layout in zip(call.arguments, call.layouts, strict=True)
         )
         scratch = self.addresses[_SCRATCH] if needs.scratch_bytes(1) != 0 else None
         launch = Launch(kernel.symbol, buffers, call.sizes, scratch, needs.can_fault)

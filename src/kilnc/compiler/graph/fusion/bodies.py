@@ -1,20 +1,20 @@
-"""`Body`: the nodes of one kernel, and the ways to make it general enough to be shared."""
+"""`Body`: the nodes of one kernel, with parameters in place of what its calls differ in."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import chain, compress
+from itertools import starmap
+from typing import Any
 
 from kilnc import te
 from kilnc.base import dims
 from kilnc.base.dims import Atom, Dim, Shape, Symbol
 from kilnc.base.target import Target
 from kilnc.base.traversal import topological
-from kilnc.compiler import costs, ops
+from kilnc.compiler import ops
 from kilnc.compiler.graph.fusion.grouping import FusionGroup
 from kilnc.compiler.graph.layouts import BufferLayouts
 from kilnc.compiler.graph.nodes import Constant, Node, Operation
@@ -25,8 +25,12 @@ from kilnc.ir.loops.builder import LoopBuilder
 
 _SCALING = (ops.quantize, ops.requantize, ops.dequantize, ops.multiply, ops.add)
 # Operators that take any extents, and the attributes in which they have them.
-_ANY_EXTENTS = {*ops.ELEMENTWISE, ops.reshape, ops.transpose, ops.expand, ops.slice_axis, reorder}
-_EXTENT_ATTRIBUTES = ("shape", "start", "length")
+_ANY_EXTENTS = {
+    *ops.ELEMENTWISE,
+    *(ops.copy, ops.reshape, ops.transpose, ops.expand, ops.slice_axis, ops.pad, reorder),
+    *(ops.reduce, ops.mean, ops.normalize, ops.softmax),
+}
+_EXTENT_ATTRIBUTES = ("shape", "start", "length", "before", "after")
 
 
 @dataclass
@@ -36,9 +40,9 @@ class SizeParameters:
     typical: int
     bindings: dict[Atom, Dim] = field(default_factory=dict)
 
-    def new(self, value: Dim, factor: int = 1) -> Dim:
+    def new(self, value: Dim, factor: int = 1, typical: int | None = None) -> Dim:
         """The kernel still knows that `value` is a multiple of `factor`."""
-        parameter = Symbol(f"#size{len(self.bindings)}", self.typical)
+        parameter = Symbol(f"#size{len(self.bindings)}", typical or self.typical)
         self.bindings[parameter] = value // factor
         return parameter.dim * factor
 
@@ -124,26 +128,51 @@ class Body:
         }
         return replace(self, attributes=attributes, layouts=layouts)
 
+    @property
+    def takes_any_extents(self) -> bool:
+        operations = (node for node in self.attributes if node.scalar is None)
+        return not self.bindings and all(node.operator in _ANY_EXTENTS for node in operations)
+
+    @property
+    def extents(self) -> list[Dim]:
+        """What `map_extents` visits, in its order."""
+        found: list[Dim] = []
+
+        def note(extent: Dim) -> Dim:
+            found.append(extent)
+            return extent
+
+        self.map_extents(note)
+        return found
+
+    def map_extents(self, change: Callable[[Dim], Dim]) -> Body:
+        """Applies `change` to each extent and offset in the arguments and the attributes."""
+
+        def each(shape: Shape) -> Shape:
+            return tuple(map(change, shape))
+
+        def attribute(key: str, value: Any) -> tuple[str, Any]:
+            if key not in _EXTENT_ATTRIBUTES:
+                return key, value
+            return key, each(value) if isinstance(value, tuple) else change(value)
+
+        return replace(
+            self,
+            shapes={node: each(shape) for node, shape in self.shapes.items()},
+            layouts={node: layout.map(change) for node, layout in self.layouts.items()},
+            attributes={x: tuple(starmap(attribute, own)) for x, own in self.attributes.items()},
+        )
+
     def for_any_extents(self) -> Body:
         """For a weight's kernel, whose arguments are all dense. Its scalars become arguments."""
         body = self.reading(
             [x for x in self.nodes if isinstance(x, Constant) and x not in self.shapes]
         )
-        if not all(x.operator in _ANY_EXTENTS or x.scalar is not None for x in self.attributes):
+        if not self.takes_any_extents or any(dims.typical(x) < 0 for x in body.extents):
             return body
         parameters = SizeParameters(typical=1)
-
-        def general(value: Dim | Shape) -> Dim | Shape:
-            if isinstance(value, tuple):
-                return tuple(map(parameters.extent, value))
-            return parameters.extent(value)
-
-        shapes = {x: tuple(map(parameters.extent, shape)) for x, shape in body.shapes.items()}
-        attributes = {
-            node: tuple((key, general(x) if key in _EXTENT_ATTRIBUTES else x) for key, x in own)
-            for node, own in self.attributes.items()
-        }
-        return Body(self.root, self.nodes, shapes, {}, attributes, parameters.bindings)
+        general = replace(body, layouts={}).map_extents(parameters.extent)
+        return replace(general, bindings=parameters.bindings)
 
     def is_weight(self, node: Node) -> bool:
         return node.is_constant and not self.root.is_constant
@@ -185,37 +214,3 @@ class Body:
             body(loops, loops.arguments[-1], *loops.arguments[:-1], **dict(self.root.attributes))
             return replace(definition, loops=loops.function(definition.sizes))
         return definition
-
-
-def _families(bodies: Iterable[Body], blanked: Callable[[Body], Body]) -> Iterable[list[Body]]:
-    """The bodies, grouped by what is left of them after `blanked`."""
-    families: dict[Hashable, list[Body]] = defaultdict(list)
-    for body in bodies:
-        families[blanked(body).signature].append(body)
-    return families.values()
-
-
-def pass_differing_scalars(bodies: Iterable[Body]) -> Iterator[Body]:
-    """Layers that differ only in their scales, as quantized ones do, read those as weights."""
-    for family in _families(bodies, lambda body: body.reading(body.scalars)):
-        scalars = [body.scalars for body in family]
-        differ = [len({x.scalar for x in peers}) > 1 for peers in zip(*scalars, strict=True)]
-        for body, own in zip(family, scalars, strict=True):
-            yield body.reading(list(compress(own, differ)))
-
-
-def pass_differing_offsets(bodies: Iterable[Body]) -> Iterator[Body]:
-    """The steps of an unrolled loop, or the parts of a wide split, take their offsets as sizes."""
-    for family in _families(bodies, lambda body: body.with_offsets([0] * len(body.offsets))):
-        offsets = [tuple(body.offsets) for body in family]
-        is_many = len(set(offsets)) >= costs.MIN_SHARED_OFFSETS
-        if not (is_many and all(map(dims.is_nonnegative, chain(*offsets)))):
-            yield from family
-            continue
-        peers = [{*values} for values in zip(*offsets, strict=True)]
-        factors = [common_factor(values) * (len(values) > 1) for values in peers]
-        for body, own in zip(family, offsets, strict=True):
-            parameters = SizeParameters(typical=0)
-            pairs = zip(own, factors, strict=True)
-            general = body.with_offsets(parameters.new(x, n) if n else x for x, n in pairs)
-            yield replace(general, bindings=parameters.bindings)

@@ -15,15 +15,14 @@ from kilnc.base import dims
 from kilnc.base.dims import Atom, Dim, Shape, Symbol
 from kilnc.base.target import Target
 from kilnc.compiler import costs, ops
-from kilnc.compiler.graph.fusion.bodies import (
-    Body,
-    SizeParameters,
-    common_factor,
+from kilnc.compiler.graph.fusion.bodies import Body, SizeParameters, common_factor
+from kilnc.compiler.graph.fusion.cold_kernels import cold_roots
+from kilnc.compiler.graph.fusion.grouping import FusionGroup
+from kilnc.compiler.graph.fusion.sharing import (
+    pass_differing_extents,
     pass_differing_offsets,
     pass_differing_scalars,
 )
-from kilnc.compiler.graph.fusion.cold_kernels import cold_roots
-from kilnc.compiler.graph.fusion.grouping import FusionGroup
 from kilnc.compiler.graph.layouts import BufferLayouts
 from kilnc.compiler.graph.nodes import Node, Operation
 from kilnc.compiler.graph.operator_analysis import OperatorKind
@@ -59,6 +58,11 @@ class KernelCall:
     def sizes(self) -> Shape:
         return tuple(self.bound(size.dim) for size in self.kernel.definition.sizes)
 
+    @property
+    def layouts(self) -> list[Layout]:
+        """Of the arguments, in terms of the model's sizes."""
+        return [layout.map(self.bound) for layout in self.kernel.layouts]
+
     def bound(self, size: Dim) -> Dim:
         """One of the kernel's sizes, in terms of the model's."""
         return dims.substitute(size, self.bindings)
@@ -77,6 +81,8 @@ class KernelLibrary:
         found = (Body.of(x, stored, layouts) for x in groups if x.root not in layouts.assembled)
         bodies = {body.root: body for body in pass_differing_offsets(pass_differing_scalars(found))}
         cold = set() if self.target.gpu else cold_roots(bodies.values(), self.target)
+        sharing = (body for root, body in bodies.items() if root in cold and not root.is_constant)
+        bodies |= {body.root: body for body in pass_differing_extents(sharing, self.target.lanes)}
         self._tie_tables(bodies, cold)
         calls = (
             self._call(body, body.root in cold)
@@ -153,21 +159,17 @@ class KernelLibrary:
             return None
         (value,), parameters = node.inputs[1].elements or (), SizeParameters(typical=1)
 
-        def general(shape: Shape) -> Shape:  # Whole vectors need no mask.
-            factors = (common_factor([size, self.target.lanes]) for size in shape)
-            return tuple(map(parameters.extent, shape, factors))
+        def general(size: Dim) -> Dim:  # Whole vectors need no mask.
+            return parameters.extent(size, common_factor([size, self.target.lanes]))
 
         if dims.symbols(node.shape):  # Its loops are dynamic anyway, so one kernel serves all.
-            margins = [
-                (general(shape), replace(x, extents=general(x.extents), origin=general(x.origin)))
-                for shape, x in margins
-            ]
+            margins = [(tuple(map(general, shape)), x.map(general)) for shape, x in margins]
 
         def definition() -> Definition:
             slabs = {te.tabulate(shape, lambda *_: value, "halo"): x for shape, x in margins}
             return define(list(slabs), slabs)
 
-        kernel, renamed = self._kernel((value, *margins), definition, choose_schedule)
+        kernel, renamed = self._kernel((value, *margins), definition, choose_schedule if self.target.gpu else compact_schedule)
         return KernelCall(kernel, {**renamed, **parameters.bindings}, (), node, (node,))
 
 
