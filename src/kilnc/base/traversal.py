@@ -17,11 +17,12 @@ def topological(
     stack: list[tuple[Item | None, Iterator[Item]]] = [(None, iter(roots))]
     while stack:
         node, pending = stack[-1]
-        following = next((other for other in pending if other not in seen), None)
-        if following is not None:
-            seen.add(following)
-            stack.append((following, iter(needs(following))))
-            continue
-        stack.pop()
-        if node is not None:
-            yield node
+        for following in pending:
+            if following not in seen:
+                seen.add(following)
+                stack.append((following, iter(needs(following))))
+                break
+        else:
+            stack.pop()
+            if node is not None:
+                yield node

@@ -206,10 +206,7 @@ def generating_code(
     They hand over their object code by way of the disk cache.
     """
     missing = [kernel for kernel in dict.fromkeys(kernels) if not disk.has(kernel.key)]
-    # Reductions take longest, and no core should be left with one at the end.
-    missing.sort(
-        key=lambda kernel: -sum(isinstance(x.body, te.Reduce) for x in kernel.definition.stages)
-    )
+    missing.sort(key=_effort, reverse=True)  # No core should be left with a long one at the end.
     with shared_with_helpers(missing, attrgetter("code"), thread_count(None)) as own:
         if missing and not (target := missing[0].target).gpu:
             runtime_code(target.architecture)  # It is needed next, and the helpers have begun.
@@ -217,6 +214,13 @@ def generating_code(
         for position, kernel in own:
             progress("Compiling kernels", position, len(missing))
             kernel.code  # noqa: B018
+
+
+def _effort(kernel: Kernel) -> int:
+    """A guess at how long it takes to compile: reductions are tiled and unrolled the most."""
+    reductions = sum(isinstance(stage.body, te.Reduce) for stage in kernel.definition.stages)
+    is_unrolled = kernel.scheduler is not schedule.compact_schedule
+    return len(str(kernel.definition)) * (1 + reductions) * (1 + 3 * is_unrolled)
 
 
 @cache

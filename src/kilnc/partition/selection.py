@@ -10,6 +10,7 @@ from kilnc.base.dtypes import Array
 from kilnc.base.errors import BackendError, KilnWarning, UnsupportedError
 from kilnc.base.progress import Progress
 from kilnc.compiler.job import Job
+from kilnc.compiler.kernel import compiling
 from kilnc.partition.estimators import Estimator, find_estimator
 from kilnc.partition.partitioner import Request, partition
 from kilnc.runtime import Model
@@ -53,7 +54,9 @@ class BackendSelection:
         if self.request:
             return partition(job, self.request, overridden, progress)
         try:
-            return load_native(job.run(values, overridden, progress).artifact, job.target.threads)
+            with compiling():  # The collector then finds the graph freed already.
+                artifact = job.run(values, overridden, progress).artifact
+            return load_native(artifact, job.target.threads)
         except UnsupportedError as refusal:
             return self.fall_back(job, overridden, progress, refusal)
 

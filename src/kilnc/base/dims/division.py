@@ -194,11 +194,13 @@ def round_up(value: Dim, multiple: int) -> Dim:
 def recombine(dim: Dim) -> Dim:
     """8 * (i // 8) + i % 8  ->  i"""
     for atom in (atom for monomial in terms(dim) for atom in monomial):
-        if isinstance(atom, Mod) and (parts := split_linear(dim, atom)):
-            quotient = floordiv(atom.value, atom.divisor)
+        if not isinstance(atom, Mod):
+            continue
+        quotient = floordiv(atom.value, atom.divisor)
+        cancelled = _top_atoms(quotient) - atoms(atom.value) - atoms(atom.divisor)
+        if cancelled and cancelled <= atoms(dim) and (parts := split_linear(dim, atom)):
             merged = parts[0] * (atom.value - quotient * atom.divisor) + parts[1]
-            cancelled = _top_atoms(quotient) - atoms(atom.value) - atoms(atom.divisor)
-            if cancelled and cancelled.isdisjoint(_top_atoms(merged)):
+            if cancelled.isdisjoint(_top_atoms(merged)):
                 return recombine(merged)
     return dim
 

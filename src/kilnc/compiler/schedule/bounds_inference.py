@@ -63,9 +63,10 @@ def needed_region(
         if consumer not in known:
             computed = needed_region(nest, consumer, known, windows).computed
             known[consumer] = {**computed, **summed_spans(consumer, windows)}
+        under_guards = {x for part in consumer.expressions for x in te.guarded_loads(part)}
         for load in consumer.loads(stage.tensor):
             boxes.append([span_of(index, known[consumer]) for index in load.indices])
-            if any(load in te.guarded_loads(part) for part in consumer.expressions):
+            if load in under_guards:
                 guarded = guarded or not dims.inside(load.indices, stage.tensor.shape).always
     is_tiled = any(one.padded for one in nest.stages)
     stored = {

@@ -169,7 +169,7 @@ class KernelLibrary:
             slabs = {te.tabulate(shape, lambda *_: value, "halo"): x for shape, x in margins}
             return define(list(slabs), slabs)
 
-        kernel, renamed = self._kernel((value, *margins), definition, choose_schedule if self.target.gpu else compact_schedule)
+        kernel, renamed = self._kernel((value, *margins), definition, choose_schedule)
         return KernelCall(kernel, {**renamed, **parameters.bindings}, (), node, (node,))
 
 

@@ -74,3 +74,46 @@ def test_small_weights_of_any_shape_are_packed_by_a_few_kernels(target, monkeypa
     b, y = convolutions(range(9, 25))
     Job.of(b.model(y), target=target).run()
     assert 0 < len(linked) <= 8, "there are 32 weights, all of different shapes"
+
+
+def beside_a_hot_product(b, x):
+    """Makes every other kernel cold."""
+    return b.MatMul(b.Reshape(x, [-1, 8]), weight(8, 20000))
+
+
+def assert_shared_if_cold(model, operator, calls, target):
+    assert sum(operator in operators for operators in launches(model)) == calls
+    kernels = sum(operator in kernel["operators"] for kernel in model.variant["kernels"])
+    assert kernels == (1 if target == "host" else calls)
+
+
+@pytest.mark.parametrize("lengths", [(8, 16, 40), (3, 8, 13)])
+def test_cold_kernels_that_differ_in_extents_and_weights(lengths, target):
+    b = Builder()
+    x = b.input("x", ("n", 5, 40))
+    parts = [b.Concat(*[b.Slice(x, [0], [n], [2])] * 2, axis=1) for n in lengths]
+    scaled = [b.Mul(b.Softmax(y), weight(n)) for y, n in zip(parts, lengths, strict=True)]
+    model = checked(b, [*parts, *scaled, beside_a_hot_product(b, x)], target, (1, 5, 40), (9, 5, 40))
+    assert_shared_if_cold(model, "softmax", 3, target)
+
+
+def test_cold_paddings_by_different_margins(target):
+    b = Builder()
+    x = b.input("x", ("n", 8, "length"))
+    padded = [b.Pad(x, [0, 0, n, 0, 0, 2 * n]) for n in (2, 3, 11)]
+    model = checked(b, [*padded, beside_a_hot_product(b, x)], target, (2, 8, 1), (1, 8, 30))
+    assert_shared_if_cold(model, "pad", 3, target)
+
+
+def test_shared_kernels_broadcast_as_each_call_does(target):
+    b = Builder()
+    x, y = b.input("x", (64, "n")), b.input("y", (64, "m"))
+    sums = [b.Sub(x, x2) for x2 in (y, b.input("z", (64, "n")))]
+    shapes = [((64, 5), (64, 1)), ((64, 9), (64, 9))]
+    feeds = [
+        {"x": normal(random, *n), "y": normal(random, *m), "z": normal(random, *n)}
+        for n, m in shapes
+    ]
+    outputs = [*sums, beside_a_hot_product(b, x)]
+    model = assert_matches_reference(b.model(*outputs), *feeds, tolerance=1e-4, target=target)
+    assert_shared_if_cold(model, "sub", 2, target)
