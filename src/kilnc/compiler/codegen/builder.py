@@ -402,6 +402,13 @@ class Builder:
         self.label(done)
 
     @contextmanager
+    def rarely(self, condition: Value) -> Iterator[None]:
+        """As `when`, but LLVM may not run it regardless, which it does with what looks cheap."""
+        with self.when(condition):
+            self.call("@llvm.sideeffect", "void", [])
+            yield
+
+    @contextmanager
     def forever(self) -> Iterator[Callable[[Value], None]]:
         """An endless loop. It yields `break_if`, which leaves the loop if a condition holds."""
         top, done = self.fresh("loop"), self.fresh("exit")

@@ -15,6 +15,7 @@ from kilnc.compiler.codegen.addresses import AddressEmitter
 from kilnc.compiler.codegen.builder import Builder, Value, alignment
 from kilnc.compiler.codegen.conversions import from_memory, memory_type, register_type, to_memory
 from kilnc.compiler.codegen.indices import IndexEmitter
+from kilnc.compiler.codegen.partial_stores import store_first_lanes
 from kilnc.ir.loops.ir import MAX_INTERLEAVED, Buffer, Scope, Streaming, buffer_and_offset
 
 
@@ -154,8 +155,13 @@ class MemoryEmitter:
         masked = partial(self._masked, "store", stored, address, [stored, address, mask], "void")
         if self._has_masks or stored.lanes == 1:
             masked()
-        else:  # Most vectors of a dynamic remainder are full.
-            builder.branch(builder.any(~mask), masked, lambda: builder.store(stored, address))
+            return
+        in_pieces = partial(store_first_lanes, stored, address, mask)
+        builder.branch(  # Most vectors of a dynamic remainder are full.
+            builder.any(~mask),
+            masked if builder.module.target.gpu else in_pieces,
+            lambda: builder.store(stored, address),
+        )
 
     @cached_property
     def _opaque_truth(self) -> Value:
@@ -180,13 +186,24 @@ class MemoryEmitter:
         self, buffer: Buffer, base: Dim, count: int, stride: int, mask: Value | None
     ) -> Value:
         """Load the span that the lanes lie in, without leaving the buffer, and shuffle it."""
-        length = (count - 1) * stride + 1
-        if dims.is_within(base, buffer.elements - count * stride + 1):
-            length, mask = count * stride, None
-        elif self._has_masks:
-            length, mask = count * stride, self._spread_mask(mask, count, stride)
-        span = self.load_dense(self.address(buffer, base), memory_type(buffer.dtype), length, mask)
-        return self.builder.shuffle(span, span, range(0, length, stride))
+        builder, element = self.builder, memory_type(buffer.dtype)
+        address, places = self.address(buffer, base), range(0, count * stride, stride)
+        is_within = dims.is_within(base, buffer.elements - count * stride + 1)
+        if is_within or self._has_masks:
+            mask = None if is_within else self._spread_mask(mask, count, stride)
+            span = self.load_dense(address, element, count * stride, mask)
+            return builder.shuffle(span, span, places)
+        result = Value(builder, element, count, "poison")
+        for step in range(0, places[-1] + 1, count):
+            start = min(step, places[-1] + 1 - count)  # The last vector overlaps the one before.
+            part = builder.load(builder.gep(address, element, start), element, count)
+            taken = {
+                lane: count + at - start
+                for lane, at in enumerate(places)
+                if 0 <= at - start < count
+            }
+            result = builder.shuffle(result, part, [taken.get(lane, lane) for lane in range(count)])
+        return result
 
     def register(self, buffer: Buffer, offset: Dim, count: int) -> Value:
         assert isinstance(offset, int), f"{buffer.name} is in registers, but is indexed by {offset}"

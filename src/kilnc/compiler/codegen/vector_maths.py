@@ -150,7 +150,7 @@ def _sin_or_cos(x: Value, name: str, lead: float) -> Value:
     """sin(x + lead * pi). Huge angles are rare, and are left to the C library if there is one."""
     builder, near = x.builder, _sine(x.to("fpext", "double"), lead)
     result = builder.local(near)
-    with builder.when(builder.any(is_huge := x.intrinsic("fabs") > _MAX_ANGLE)):
+    with builder.rarely(builder.any(is_huge := x.intrinsic("fabs") > _MAX_ANGLE)):
         far = _sine(_reduce_angle(x), lead) if builder.module.target.gpu else x.intrinsic(name)
         builder.store(builder.select(is_huge, far, near), result)
     return builder.load(result, "float", x.lanes)
@@ -163,7 +163,7 @@ def remainder(x: Value, y: Value) -> Value:
     near = (dividend - quotient * divisor).to("fptrunc", "float").intrinsic("copysign", x)
     is_exact = (quotient.intrinsic("fabs") < 2.0**24) & (y.intrinsic("fabs") < math.inf)
     result = builder.local(near)
-    with builder.when(builder.any(~is_exact)):
+    with builder.rarely(builder.any(~is_exact)):
         builder.store(builder.binary("frem", x, y), result)
     return builder.load(result, "float", x.lanes)
 

@@ -178,8 +178,8 @@ from kilnc.compiler.ops.sorting import (
     chunk_minima,
     lexicographic_order,
     sort_key,
-    suppress_overlaps,
 )
+from kilnc.compiler.ops.suppression import suppress_overlaps
 from kilnc.compiler.ops.transposed_convolution import phase_weights, weave_phases
 from kilnc.compiler.ops.winograd import (
     TILE_SIZES,

@@ -49,7 +49,8 @@ def positions_of_steps(counts: Tensor, *, length: Dim) -> Tensor:
     position = te.tabulate((length,), lambda j: 0, "start")
     for level in range(_LEVELS, -1, -1):
         stride = _BLOCK**level
-        steps = dims.ceil_div(size, stride) if level == _LEVELS else _BLOCK
+        steps = dims.ceil_div(size, stride)
+        steps = steps if level == _LEVELS else dims.minimum(steps, _BLOCK)
         position = _skip_ahead(counts, position, stride, steps)
     return position
 

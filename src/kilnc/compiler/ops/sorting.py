@@ -1,4 +1,4 @@
-"""Sequential kernels that sort: top-k, the order of rows, and non-maximum suppression.
+"""Sequential kernels that sort: top-k, and the order of rows.
 
 All sort unsigned integer keys, by insertion if there are few and otherwise by radix. Both ways are
 stable, so ties keep the order of their indices.
@@ -7,7 +7,7 @@ stable, so ties keep the order of their indices.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from kilnc import te
@@ -22,10 +22,9 @@ _MIN_CANDIDATES = 16  # That top-k collects before it sorts them.
 _MAX_INSERTION = 48  # Keys. A radix sort spends as long on its tables of counts.
 _DIGIT_BITS = 8
 _CHUNK = 32  # Keys that top-k can skip at once.
-_FALSE = te.const(False, dtypes.bool_)
 
 
-def _sort_key(x: Expr, *, descending: bool = False) -> Expr:
+def key_of(x: Expr, *, descending: bool = False) -> Expr:
     """An unsigned integer that orders as `x` does. NaN counts as infinity, and -0 as 0."""
     unsigned = dtypes.uint64 if x.dtype.bits > 32 else dtypes.uint32
     sign = te.const(1 << unsigned.bits - 1, unsigned)
@@ -38,10 +37,10 @@ def _sort_key(x: Expr, *, descending: bool = False) -> Expr:
     return ~key if descending else key
 
 
-sort_key = elementwise(_sort_key, "sort_key")
+sort_key = elementwise(key_of, "sort_key")
 
 
-class _Pairs:
+class KeyIndexPairs:
     """Up to `capacity` keys, each with an index. A radix sort moves them between two halves."""
 
     def __init__(self, loops: LoopBuilder, capacity: Dim, dtype: dtypes.DType) -> None:
@@ -120,40 +119,44 @@ class _Pairs:
 
 
 def chunk_minima(keys: Tensor) -> Tensor:
-    """The least key of each chunk of a row."""
+    """The least key of each whole chunk of a row."""
     (rows, length), k = keys.shape, te.summed_index((0, _CHUNK))
 
     def least(row: Dim, chunk: Dim) -> Expr:
-        at = _CHUNK * chunk + k
-        return te.min(te.where(dims.inside([at], [length]), keys[row, at], keys.dtype.highest), k)
+        return te.min(keys[row, _CHUNK * chunk + k], k)
 
-    return te.tabulate((rows, dims.ceil_div(length, _CHUNK)), least, "minima")
+    return te.tabulate((rows, length // _CHUNK), least, "minima")
 
 
-@sequential(lambda keys, minima, count: (keys.shape[0], count))
-def argsort(loops: LoopBuilder, result: Array, keys: Array, minima: Array, *, count: Dim) -> None:
-    """For each row, the indices of its `count` least keys, least first.
+@sequential(lambda x, minima, count, descending: (x.shape[0], count))
+def argsort(
+    loops: LoopBuilder, result: Array, x: Array, minima: Array, *, count: Dim, descending: bool
+) -> None:
+    """For each row, the indices of the `count` elements with the least keys, least first.
 
     Candidates are collected until there are twice `count`, and then sorted and halved. A key that
     does not beat the last survivor is no candidate, and most chunks are skipped by their `minima`.
     """
-    (rows, length), dtype = keys.shape, keys.buffer.dtype
+    (rows, length), dtype = x.shape, minima.buffer.dtype
     capacity = dims.minimum(dims.maximum(2 * count, _MIN_CANDIDATES), length + 1)
     with loops.parallel(rows) as row:
-        best = _Pairs(loops, capacity, dtype)
+        best = KeyIndexPairs(loops, capacity, dtype)
         ceiling = loops.variable("ceiling", te.const(dtype.highest, dtype))
         _lower_ceiling(loops, ceiling, minima, row, count)
-        with (
-            loops.count_to("chunk", minima.shape[1]) as chunk,
-            loops.when(minima[row, chunk] <= ceiling.value),
-            loops.count_to("i", _CHUNK, dims.minimum(length - _CHUNK * chunk, _CHUNK)) as i,
-            loops.when(keys[row, _CHUNK * chunk + i] <= ceiling.value),
-        ):
-            best.append(keys[row, _CHUNK * chunk + i], _CHUNK * chunk + i)
-            with loops.when(best.count.value == capacity):
-                best.sort()
-                best.count.set(count)
-                ceiling.set(te.maximum(best.key(dims.maximum(count - 1, 0)), 1) - 1)
+        with loops.count_to("chunk", dims.ceil_div(length, _CHUNK)) as chunk:
+            is_whole = dims.inside([chunk], minima.shape[1:])
+            least = te.where(is_whole, minima[row, chunk], te.const(0, dtype))
+            with (
+                loops.when(least <= ceiling.value),
+                loops.count_to("i", _CHUNK, dims.minimum(length - _CHUNK * chunk, _CHUNK)) as i,
+            ):
+                key = key_of(x[row, (at := _CHUNK * chunk + i)], descending=descending)
+                with loops.when((key := loops.variable("key", key).value) <= ceiling.value):
+                    best.append(key, at)
+                    with loops.when(best.count.value == capacity):
+                        best.sort()
+                        best.count.set(count)
+                        ceiling.set(te.maximum(best.key(dims.maximum(count - 1, 0)), 1) - 1)
         best.sort()
         with loops.count_to("rank", count) as rank:
             result[row, rank] = best.index(rank)
@@ -176,7 +179,7 @@ def lexicographic_order(loops: LoopBuilder, result: Array, rows: Array) -> None:
     """The indices of a matrix's rows in order, by a stable sort of each column, last first."""
     (count, length), dtype = rows.shape, rows.buffer.dtype
     with loops.parallel(1):
-        order = _Pairs(loops, count, dtype)
+        order = KeyIndexPairs(loops, count, dtype)
         with loops.count_to("i", count) as i:
             order.append(te.const(0, dtype), i)
         with loops.count_to("column", length) as column:
@@ -185,97 +188,3 @@ def lexicographic_order(loops: LoopBuilder, result: Array, rows: Array) -> None:
             order.sort()
         with loops.count_to("rank", count) as rank:
             result[rank] = order.index(rank)
-
-
-@sequential(lambda boxes, scores, *_, has_threshold: (*scores.shape[:2], 1 + scores.shape[2]))
-def suppress_overlaps(
-    loops: LoopBuilder,
-    result: Array,
-    boxes: Array,
-    scores: Array,
-    max_count: Array,
-    max_overlap: Array,
-    threshold: Array,
-    *,
-    has_threshold: bool,
-) -> None:
-    """Non-maximum suppression. A box is its lower corner and then its upper corner.
-
-    For each image and class, the result has how many boxes are kept, and then their indices, best
-    first. The rest of that row is not written.
-    """
-    images, classes, length = scores.shape
-    with loops.parallel(images * classes) as task:
-        image, label = task // classes, task % classes
-        candidates = _Pairs(loops, length, dtypes.uint32)
-        keys, indices = (
-            loops.array("keys", length, dtypes.uint32),
-            loops.array("indices", length, dtypes.int64),
-        )
-        waiting, kept = loops.variable("waiting", 0), loops.variable("kept", 0)
-        with loops.count_to("i", length) as i:
-            score = scores[image, label, i]
-            with loops.when(score > threshold.value if has_threshold else ~_FALSE):
-                keys[waiting.value] = _sort_key(score, descending=True)
-                indices[waiting.value] = te.index_value(i)
-                waiting.set(waiting.value + 1)
-
-        def box(index: Expr) -> list[Expr]:
-            at = loops.variable("box", index).value
-            return [loops.variable("side", boxes[image, at, side]).value for side in range(4)]
-
-        # The best few usually fill the quota, so the candidates are sorted in growing batches.
-        batch = loops.variable("batch", te.clip(max_count.value, 16, 1 << 30) * 4)
-        has_room = kept.value < max_count.value
-        with loops.repeat_while((waiting.value > 0) & has_room):
-            _take_best(loops, keys, indices, waiting, batch.value, candidates)
-            batch.set(te.minimum(batch.value * 8, 1 << 40))
-            candidates.sort()
-            rank = loops.variable("rank", 0)
-            with loops.repeat_while((rank.value < candidates.count.value) & has_room):
-                new = box(index := candidates.index(rank.value))
-                rival, overlaps = loops.variable("rival", 0), loops.variable("overlaps", _FALSE)
-                with loops.repeat_while((rival.value < kept.value) & ~overlaps.value):
-                    rival.set(rival.value + 1)
-                    old = box(result[image, label, rival.value])
-                    overlaps.set(_exceeds_overlap(new, old, max_overlap.value))
-                with loops.when(~overlaps.value):
-                    kept.set(kept.value + 1)
-                    result[image, label, kept.value] = index
-                rank.set(rank.value + 1)
-        result[image, label, 0] = kept.value
-
-
-def _take_best(
-    loops: LoopBuilder, keys: Array, indices: Array, count: Array, wanted: Expr, taken: _Pairs
-) -> None:
-    """Moves about the `wanted` least keys to `taken`: those up to the least of a sample."""
-    limit, at = (
-        loops.variable("limit", te.const(dtypes.uint32.highest, dtypes.uint32)),
-        loops.variable("at", wanted),
-    )
-    with loops.repeat_while(at.value < count.value):
-        limit.set(te.minimum(limit.value, keys[at.value]))
-        at.set(at.value + wanted)
-    left = loops.variable("left", 0)
-    at.set(0)
-    taken.count.set(0)
-    with loops.repeat_while(at.value < count.value):
-        key, index = (loops.variable("own", x[at.value]).value for x in (keys, indices))
-        with loops.when(key <= limit.value):
-            taken.append(key, index)
-        keys[left.value], indices[left.value] = key, index
-        left.set(left.value + (key > limit.value).astype(dtypes.int64))
-        at.set(at.value + 1)
-    count.set(left.value)
-
-
-def _exceeds_overlap(first: Sequence[Expr], second: Sequence[Expr], limit: Expr) -> Expr:
-    """Whether the intersection over the union is above `limit`. Empty boxes overlap nothing."""
-    height, width = (
-        te.minimum(first[axis + 2], second[axis + 2]) - te.maximum(first[axis], second[axis])
-        for axis in range(2)
-    )
-    areas = [(box[2] - box[0]) * (box[3] - box[1]) for box in (first, second)]
-    ratio = te.strict(height * width / (areas[0] + areas[1] - height * width))
-    return (height > 0) & (width > 0) & (ratio > limit)

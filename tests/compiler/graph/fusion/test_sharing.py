@@ -93,16 +93,18 @@ def test_cold_kernels_that_differ_in_extents_and_weights(lengths, target):
     x = b.input("x", ("n", 5, 40))
     parts = [b.Concat(*[b.Slice(x, [0], [n], [2])] * 2, axis=1) for n in lengths]
     scaled = [b.Mul(b.Softmax(y), weight(n)) for y, n in zip(parts, lengths, strict=True)]
-    model = checked(b, [*parts, *scaled, beside_a_hot_product(b, x)], target, (1, 5, 40), (9, 5, 40))
+    model = checked(
+        b, [*parts, *scaled, beside_a_hot_product(b, x)], target, (1, 5, 40), (9, 5, 40)
+    )
     assert_shared_if_cold(model, "softmax", 3, target)
 
 
-def test_cold_paddings_by_different_margins(target):
+def test_cold_copies_into_different_paddings(target):
     b = Builder()
     x = b.input("x", ("n", 8, "length"))
-    padded = [b.Pad(x, [0, 0, n, 0, 0, 2 * n]) for n in (2, 3, 11)]
+    padded = [b.Pad(b.Neg(x), [0, 0, n, 0, 0, 2 * n]) for n in (1, 2, 3, 11)]
     model = checked(b, [*padded, beside_a_hot_product(b, x)], target, (2, 8, 1), (1, 8, 30))
-    assert_shared_if_cold(model, "pad", 3, target)
+    assert_shared_if_cold(model, "copy", 3, target)
 
 
 def test_shared_kernels_broadcast_as_each_call_does(target):

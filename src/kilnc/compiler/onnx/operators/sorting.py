@@ -30,11 +30,12 @@ from kilnc.compiler.onnx.table import operator
 take = partial(apply, ops.gather, axis=0)
 
 
-def _order(keys: Node, count: Dim) -> Node:
-    """The indices of the first `count` keys, once the last axis is sorted."""
-    *batch, length = keys.shape
-    rows = reshaped(keys, (dims.product(batch), length))
-    order = apply(ops.argsort, rows, apply(ops.chunk_minima, rows), count=count)
+def _order(x: Node, count: Dim, descending: bool = False) -> Node:
+    """The indices of the first `count` elements, once the last axis is sorted."""
+    *batch, length = x.shape
+    rows = reshaped(x, (dims.product(batch), length))
+    minima = apply(ops.chunk_minima, apply(ops.sort_key, rows, descending=descending))
+    order = apply(ops.argsort, rows, minima, count=count, descending=descending)
     return reshaped(order, (*batch, count))
 
 
@@ -65,7 +66,7 @@ def top_k(
     axis, (k,) = axis_of(axis, x.rank), context.shape(k_input) if k_input else (k,)
     extent, message = x.shape[axis], "k is {}, but the axis has only {} elements."
     context.require(dims.at_least(extent, k), message, k, extent)
-    order = _order(apply(ops.sort_key, move_axis(x, axis, x.rank - 1), descending=bool(largest)), k)
+    order = _order(move_axis(x, axis, x.rank - 1), k, bool(largest))
     positions = move_axis(order, x.rank - 1, axis)
     return [apply(ops.gather_elements, x, positions, axis=axis), positions]
 
@@ -88,7 +89,7 @@ def unique(x: Node, *, context: Context, axis: int | None = None, sorted: int = 
     first, counts = take(order, starts), apply(ops.subtract, ends, starts)
     inverse = _placed(shifted(runs, -1), order)
     if not sorted:
-        appearance = _order(apply(ops.sort_key, first), count)
+        appearance = _order(first, count)
         first, counts = take(first, appearance), take(counts, appearance)
         inverse = take(_placed(iota((count,), 0), appearance), inverse)
     return [apply(ops.gather, x, first, axis=axis), first, inverse, counts]

@@ -64,6 +64,8 @@ def sketch_elementwise(builder: ScheduleBuilder, unit: Unit) -> None:
         extents[loops[-1]], work = math.ceil(extent / count), work * min(count, extent)
     if loops and not across:
         width = _vector_width(builder, stage, sums, extent := extents[loops[-1]], loops[-1].axis)
+        if _is_window(summed) and dims.symbols([loops[-1].axis.extent]):
+            width = builder.target.lanes  # A remainder would run each tap for all its vectors.
         loops[-1], lanes = builder.split(stage, loops[-1], width, "tile")
         extents[loops[-1]], work = math.ceil(extent / width), work * min(width, extent)
     tasks, serial = _tasks(builder, stage, loops, extents, work) if unit.is_root else ([], loops)
@@ -78,6 +80,10 @@ def sketch_elementwise(builder: ScheduleBuilder, unit: Unit) -> None:
         around = unit.outer + tasks + serial
         builder.compute_at(sums, around[-1] if around else stage.site)
         _nest_reduction(builder, unit, sums, summed, lanes or rows, across)
+
+
+def _is_window(summed: list[Loop]) -> bool:
+    return len(summed) > 1 and summed[-1].axis.extent in range(2, costs.SHORT_ROW)
 
 
 def _rows_together(builder: ScheduleBuilder, unit: Unit, summed: Loop) -> int:
@@ -202,8 +208,7 @@ def _nest_reduction(
     elif tile:
         builder.reorder(sums, [*kept, *summed, *tile])
         builder.vectorize(sums, *tile)
-        is_window = len(summed) > 1 and summed[-1].axis.extent in range(2, costs.SHORT_ROW)
-        if is_window and builder.may_expand(f"{sums.name}.unroll_window", True):
+        if _is_window(summed) and builder.may_expand(f"{sums.name}.unroll_window", True):
             is_square = summed[-2].axis.extent == summed[-1].axis.extent
             for loop in summed[-1 - is_square :]:
                 builder.unroll(sums, loop)
