@@ -7,6 +7,7 @@ they run no copy, because their operands are written straight into strided views
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from kilnc import te
@@ -41,6 +42,7 @@ class BufferLayouts:
     )  # Stored as the result that reshapes them.
     assembled: set[Node] = field(default_factory=set)
     pitches: dict[Node, int] = field(default_factory=dict)  # Of the innermost axis, if padded.
+    staggered: dict[Node, int] = field(default_factory=dict)  # How many of its outer axes.
     fixed: dict[Node, Layout] = field(default_factory=dict)  # Of caches.
 
     def order(self, node: Node) -> Order:
@@ -65,7 +67,10 @@ class BufferLayouts:
         order, extents = self.order(node), node.shape
         if node in self.pitches:
             extents = ops.replaced(extents, order[-1], self.pitches[node])
-        return Layout.dense(extents, Tag(order))
+        layout = Layout.dense(extents, Tag(order))
+        if node in self.staggered:
+            return layout.staggered(self.staggered[node], node.dtype)
+        return layout
 
 
 def choose_layouts(graph: Graph) -> tuple[Graph, BufferLayouts]:
@@ -78,6 +83,7 @@ def choose_layouts(graph: Graph) -> tuple[Graph, BufferLayouts]:
     graph, layouts = assigner.graph.mapped(assigner.new.__getitem__), assigner.layouts
     pitches = {node: _padded_pitch(node, graph, layouts) for node in graph.nodes}
     layouts.pitches = {node: pitch for node, pitch in pitches.items() if pitch}
+    layouts.staggered = dict.fromkeys(_winograd_planes(graph), 2)
     return graph, layouts
 
 
@@ -184,6 +190,20 @@ def _padded_pitch(node: Node, graph: Graph, layouts: BufferLayouts) -> int | Non
         return None
     padded = length + CACHE_LINE // node.dtype.bytes
     return padded if _rows_stay_whole(node, length, graph) else None
+
+
+def _winograd_planes(graph: Graph) -> Iterator[Node]:
+    """The buffers whose two outer axes number the points of a tile.
+
+    A transform walks the planes of all points together. For an image of 32, 64 or 128 pixels they
+    would lie a multiple of 4 KB apart, and so compete for one set of the cache.
+    """
+    for node in graph.nodes:
+        if node.is_a(ops.winograd_image):
+            yield node
+        elif node.is_a(ops.winograd_result):
+            (products,) = node.inputs
+            yield products.inputs[0] if products.is_a(ops.reshape) else products
 
 
 def _rows_stay_whole(node: Node, length: int, graph: Graph) -> bool:

@@ -3,7 +3,9 @@ import json
 import numpy as np
 import pytest
 
+from kilnc.base import dims
 from kilnc.base.target import find_target
+from kilnc.compiler import ops
 from kilnc.compiler.graph.choices import GraphChoices
 from kilnc.compiler.graph.rewriter import rewrite
 from kilnc.compiler.graph.rewrites.winograd import winograd_rule
@@ -114,3 +116,17 @@ def test_any_window_is_transformed_along_one_axis(window, attributes):
     ]
     model = assert_matches_reference(proto, *feeds, tolerance=1e-5)
     assert ["line_products"] in launches(model)
+
+
+@pytest.mark.parametrize("size", [32, "size"])
+def test_the_planes_of_the_points_fall_into_different_cache_sets(size):
+    b, random = Builder(), np.random.default_rng(0)
+    x = b.input("x", (1, 64, size, size))
+    proto = b.model(b.Conv(x, normal(random, 64, 64, 3, 3), pads=[1] * 4))
+    job = Job.of(proto, at={"x": (1, 64, 32, 32)})
+    (product,) = (call for call in job.run().calls if call.result.is_a(ops.matmul))
+    for layout in product.layouts[0], product.layouts[-1]:
+        zeros = [0] * (len(layout.extents) - 2)
+        starts = (layout.offset([p, q, *zeros]) for p in range(4) for q in range(4))
+        assert len({dims.typical(start) * 4 // 64 % 64 for start in starts}) == 16
+    assert_matches_reference(proto, {"x": normal(random, 1, 64, 32, 32)}, at=job.at, tolerance=1e-4)
