@@ -98,7 +98,7 @@ PRIMITIVES = {
     "asin": Primitive(FLOATS, np.arcsin, 200),
     "acos": Primitive(FLOATS, np.arccos, 200),
     "atan": Primitive(FLOATS, np.arctan, 200),
-    "pow": Primitive(FLOATS, np.power, 300),
+    "pow": Primitive(FLOATS, np.power, 100),
 }
 
 

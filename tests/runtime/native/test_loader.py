@@ -114,7 +114,7 @@ def test_arithmetic_imports_only_what_every_system_has(name):
         for at, result in enumerate(results):
             builder.store(result, memory.word(at))
     imports = imports_of(machine.object_code(module, built_for))
-    assert {"sin", "cos", "powf"} <= imports <= set(C_FUNCTIONS)
+    assert {"sin", "cos", "pow"} <= imports <= set(C_FUNCTIONS)
 
 
 BINARY = "rem", "min", "max", "larger", "pow"

@@ -37,6 +37,8 @@ def _on_floats(operation: str, operands: list[Value], strict: bool) -> Value:
             return builder.binary(f"f{operation}{'' if strict else ' contract'}", *operands)
         case "rem" if x.element == "float":
             return vector_maths.remainder(*builder.coerce(*operands))
+        case "pow" if x.element == "float":
+            return vector_maths.power(*builder.coerce(*operands))
         case "div" | "rem":
             return builder.binary(f"f{operation}", *operands)
         case "neg":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 
 from kilnc.base.errors import UnsupportedError
 from kilnc.compiler.codegen import vector_maths
@@ -14,8 +13,8 @@ _LN2 = (6.93147180369123816490e-01, 1.90821492927058770002e-10)
 
 
 def needs_libm(operation: str, x: Value) -> bool:
-    is_double = x.element == "double" and operation in vector_maths.FUNCTIONS
-    return is_double or operation in (*_IN_DOUBLES, "tan")
+    is_double = x.element == "double" and operation in (*vector_maths.FUNCTIONS, "pow")
+    return is_double or operation in ("rem", "tan")
 
 
 def without_libm(operation: str, operands: list[Value]) -> Value:
@@ -25,9 +24,9 @@ def without_libm(operation: str, operands: list[Value]) -> Value:
             return _exp(x)
         case "log", "double":
             return _log(x)
-        case _, "float" if operation in _IN_DOUBLES:
+        case "rem", "float":  # Widened, they are never subnormal.
             doubles = (operand.to("fpext", "double") for operand in operands)
-            return _IN_DOUBLES[operation](*doubles).to("fptrunc", "float")
+            return _remainder(*doubles).to("fptrunc", "float")
         case "tan", "float":
             return vector_maths.FUNCTIONS["sin"](x) / vector_maths.FUNCTIONS["cos"](x)
     raise UnsupportedError(f"kilnc has no {operation} of float64 for a GPU. Compute in float32.")
@@ -58,16 +57,6 @@ def _log(x: Value) -> Value:
     return select(x.equals(0.0), -math.inf, select(x < 0.0, math.nan, result))
 
 
-def _power(x: Value, y: Value) -> Value:
-    """With the special cases of C's `pow`."""
-    select, size = x.builder.select, x.intrinsic("fabs")
-    result = select(size.equals(1.0), 1.0, _exp(y * _log(size)))
-    is_whole, is_even = (z.intrinsic("floor").equals(z) for z in (y, y * 0.5))
-    result = select(is_whole & ~is_even, result.intrinsic("copysign", x), result)
-    is_invalid = (x < 0.0) & (size < math.inf) & ~is_whole
-    return select(y.equals(0.0), 1.0, select(is_invalid, math.nan, result))
-
-
 def _remainder(x: Value, y: Value) -> Value:
     """Long division, each step of which is exact."""
     builder, size, divisor = x.builder, x.intrinsic("fabs"), y.intrinsic("fabs")
@@ -81,10 +70,3 @@ def _remainder(x: Value, y: Value) -> Value:
         part = builder.select(part > rest, part * 0.5, part)
         builder.store(builder.select(fits, rest - part, rest), slot)
     return rest.intrinsic("copysign", x)
-
-
-# These take float32 operands widened to float64: never subnormal, and with digits to spare.
-_IN_DOUBLES: dict[str, Callable[..., Value]] = {
-    "pow": _power,
-    "rem": _remainder,
-}

@@ -19,6 +19,9 @@ _LOG = (
     *(-0.49999988, 0.33333325, -0.25001583, 0.20001975, -0.16609082),
     *(0.14181814, -0.13242985, 0.12904494, -0.07621856),
 )
+# Taylor series, to 2e-10: 2**r for |r| <= 1/2, and log2((1 + s) / (1 - s)) / s in s**2.
+_WIDE_EXP2 = tuple(math.log(2) ** degree / math.factorial(degree) for degree in range(9))
+_WIDE_LOG2 = tuple(2 / odd / math.log(2) for odd in range(1, 13, 2))
 # f(x) / x as a ratio of polynomials in x**2, up to where f rounds to one.
 _TANH = (
     9.0,
@@ -97,17 +100,42 @@ def exp_negative(x: Value) -> Value:
     return polynomial(r, _EXP_SHORT) * _power_of_two(n)
 
 
-def log(x: Value) -> Value:
+def _split_float(x: Value) -> tuple[Value, Value]:
+    """A positive x as m * 2**n, with m within a factor sqrt(2) of one. Returns m and n."""
     select = x.builder.select
     subnormal = x < 2.0**-126
     bits = select(subnormal, x * 2.0**24, x).to("bitcast", "i32")
     exponent = x.builder.binary("ashr", bits - 0x3F3504F3, 23)  # Rounds at sqrt(1/2).
-    f = (bits - (exponent << 23)).to("bitcast", "float") - 1.0
     n = exponent.to("sitofp", "float")
-    n = select(subnormal, n - 24.0, n)
+    return (bits - (exponent << 23)).to("bitcast", "float"), select(subnormal, n - 24.0, n)
+
+
+def log(x: Value) -> Value:
+    select, (mantissa, n) = x.builder.select, _split_float(x)
+    f = mantissa - 1.0
     result = n * _LN2_HIGH + (n * _LN2_LOW + (polynomial(f, _LOG) * (f * f) + f))
     result = select(x < math.inf, result, x)
     return select(x.equals(0.0), -math.inf, select(x < 0.0, math.nan, result))
+
+
+def power(x: Value, y: Value) -> Value:
+    """C's `powf`. In doubles, so that a result that a float can hold, such as 3**2, is exact."""
+    select, size = x.builder.select, x.intrinsic("fabs")
+    mantissa, n = _split_float(size)
+    n = select(size.equals(0.0), -math.inf, select(size < math.inf, n, size))
+    mantissa, n, factor = (z.to("fpext", "double") for z in (mantissa, n, y))
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    binary_log = factor * (ratio * polynomial(ratio * ratio, _WIDE_LOG2) + n)
+    binary_log = _at_most(_at_least(binary_log, -200.0), 200.0)
+    rounder = _ROUNDER * 2**29 + 1023  # With the bias of a double's exponent.
+    shifted = binary_log + rounder
+    scale = (shifted.to("bitcast", "i64") << 52).to("bitcast", "double")
+    result = polynomial(binary_log - (shifted - rounder), _WIDE_EXP2) * scale
+    result = select(size.equals(1.0), 1.0, result.to("fptrunc", "float"))
+    is_whole, is_even = (z.intrinsic("floor").equals(z) for z in (y, y * 0.5))
+    result = select(is_whole & ~is_even, result.intrinsic("copysign", x), result)
+    is_invalid = (x < 0.0) & (size < math.inf) & ~is_whole
+    return select(y.equals(0.0), 1.0, select(is_invalid, math.nan, result))
 
 
 def _odd_rational(x: Value, limit: float, p: Sequence[float], q: Sequence[float]) -> Value:

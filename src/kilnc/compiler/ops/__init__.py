@@ -83,6 +83,7 @@ from kilnc.compiler.ops.elementwise import (
     subtract,
     tan,
     tanh,
+    tanh_of_softplus,
     where,
     xor,
 )

@@ -126,7 +126,23 @@ def hard_sigmoid(x: Expr, *, alpha: float, beta: float) -> Expr:
 
 @elementwise
 def softplus(x: Expr) -> Expr:
-    return te.maximum(x, 0) + te.log1p(te.exp(-abs(x)))
+    small = te.exp(-abs(x))
+    if x.dtype is not dtypes.float32:
+        return te.maximum(x, 0) + te.log1p(small)
+    # log(1 + s) is 2 * atanh(s / (s + 2)). For s <= 1, seven terms leave an error of 2e-8.
+    ratio = small / (small + 2)
+    series: Expr = te.const(0, x.dtype)
+    for odd in range(13, 0, -2):
+        series = series * (ratio * ratio) + 2 / odd
+    return te.maximum(x, 0) + ratio * series
+
+
+@elementwise
+def tanh_of_softplus(x: Expr) -> Expr:
+    """n / (n + 2), where n = exp(x) * (exp(x) + 2). For x > 0 both are divided by exp(2 * x)."""
+    small = te.exp_negative(-abs(x))
+    n = te.where(x < 0, small * (small + 2), small * 2 + 1)
+    return n / (n + te.where(x < 0, 2, small * small * 2))
 
 
 @elementwise

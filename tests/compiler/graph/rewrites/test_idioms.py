@@ -1,9 +1,13 @@
 import math
 
+import numpy as np
+
+import kilnc
 from kilnc import te
 from kilnc.compiler.graph.rewriter import rewrite
 from kilnc.compiler.graph.rewrites.idioms import RULES
 from tests.support.graphs import graph_of, op, show, tensor
+from tests.support.models import Builder
 
 X = tensor("x", 4, 8)
 
@@ -34,3 +38,12 @@ def test_hard_swish_loses_its_division():
 
     assert recognized(spelled(6)) == "mul(x, hard_sigmoid(x))"
     assert recognized(spelled(5)) == show(spelled(5))
+
+
+def test_mish_needs_no_logarithm_and_keeps_its_digits():
+    assert recognized(op.multiply(X, op.tanh(op.softplus(X)))) == "mul(x, tanh_of_softplus(x))"
+    x = np.float32([*np.linspace(-80, 80, 4001), 1e-20, -1e-20, 3e38, np.inf, np.nan])
+    b = Builder()
+    (ours,) = kilnc.compile(b.model(b.Mish(b.input("x", x.shape)))).run({"x": x}).values()
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(ours, x * np.tanh(np.logaddexp(0, x.astype(float))), 1e-6)

@@ -57,6 +57,13 @@ def recognize_hard_swish(node: Operation, graph: Graph) -> Node | None:
     return None
 
 
+def recognize_mish(node: Operation, graph: Graph) -> Node | None:
+    """Its factor tanh(softplus(x)) needs one exponential, and no logarithm."""
+    if node.is_a(ops.tanh) and node.dtype is dtypes.float32 and node.inputs[0].is_a(ops.softplus):
+        return apply(ops.tanh_of_softplus, *node.inputs[0].inputs)
+    return None
+
+
 def _reduction_of(node: Node, reducer: te.Reducer) -> tuple[Node, Axes] | None:
     """Narrow floats are reduced between two casts."""
     inner = node.inputs[0] if node.is_a(ops.cast) else node
@@ -89,4 +96,4 @@ def recognize_softmax(node: Operation, graph: Graph) -> Node | None:
     return apply(function, x, axes=axes) if node.inputs[0] is wanted else None
 
 
-RULES: list[Rule] = [recognize_gelu, recognize_hard_swish, recognize_softmax]
+RULES: list[Rule] = [recognize_gelu, recognize_hard_swish, recognize_mish, recognize_softmax]
