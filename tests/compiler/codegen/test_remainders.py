@@ -58,3 +58,15 @@ def test_the_c_library_is_called_only_where_a_lane_needs_it(make, function):
     calling = [block for block in blocks if function in block]
     assert calling
     assert not any("cvtps2pd" in block for block in calling), "the fast path works in doubles"
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_a_remainder_of_interleaved_channels(channels, dtype, level):
+    b = Builder()
+    model = kilnc.compile(b.model(b.Transpose(b.input("x", (channels, "n"), dtype))), target=level)
+    for count in range(1, 140):
+        x = np.arange(channels * count).astype(dtype).reshape(channels, count)
+        buffer = np.full((count + 64, channels), 201, dtype)
+        model.run({"x": x}, out={model.outputs[0].name: buffer[:count]})
+        np.testing.assert_array_equal(buffer, [*x.T, *[[201] * channels] * 64])

@@ -14,8 +14,8 @@ def store_first_lanes(value: Value, address: Value, mask: Value) -> None:
     builder, name = value.builder, f"store_first.{value.suffix}"
     if f"@{name}" not in builder.module.defined:
         _define(builder.module, name, value)
-    count = mask.reinterpreted(f"i{mask.lanes}", 1).to("zext", "i128").intrinsic("ctpop")
-    builder.call(f"@{name}", "void", [value, address, count.to("trunc", "i64")])
+    bits = mask.reinterpreted(f"i{mask.lanes}", 1).to("zext", f"i{mask.lanes + 64}")
+    builder.call(f"@{name}", "void", [value, address, bits.intrinsic("ctpop").to("trunc", "i64")])
 
 
 def _define(module: Module, name: str, like: Value) -> None:

@@ -87,23 +87,23 @@ def assert_shared_if_cold(model, operator, calls, target):
     assert kernels == (1 if target == "host" else calls)
 
 
-@pytest.mark.parametrize("lengths", [(8, 16, 40), (3, 8, 13)])
+@pytest.mark.parametrize("lengths", [(16, 32, 40), (17, 24, 39)])
 def test_cold_kernels_that_differ_in_extents_and_weights(lengths, target):
     b = Builder()
-    x = b.input("x", ("n", 5, 40))
+    x = b.input("x", ("n", 20, 40))
     parts = [b.Concat(*[b.Slice(x, [0], [n], [2])] * 2, axis=1) for n in lengths]
     scaled = [b.Mul(b.Softmax(y), weight(n)) for y, n in zip(parts, lengths, strict=True)]
     model = checked(
-        b, [*parts, *scaled, beside_a_hot_product(b, x)], target, (1, 5, 40), (9, 5, 40)
+        b, [*parts, *scaled, beside_a_hot_product(b, x)], target, (1, 20, 40), (9, 20, 40)
     )
     assert_shared_if_cold(model, "softmax", 3, target)
 
 
 def test_cold_copies_into_different_paddings(target):
     b = Builder()
-    x = b.input("x", ("n", 8, "length"))
+    x = b.input("x", ("n", 16, "length"))
     padded = [b.Pad(b.Neg(x), [0, 0, n, 0, 0, 2 * n]) for n in (1, 2, 3, 11)]
-    model = checked(b, [*padded, beside_a_hot_product(b, x)], target, (2, 8, 1), (1, 8, 30))
+    model = checked(b, [*padded, beside_a_hot_product(b, x)], target, (2, 16, 1), (1, 16, 30))
     assert_shared_if_cold(model, "copy", 3, target)
 
 
@@ -119,3 +119,12 @@ def test_shared_kernels_broadcast_as_each_call_does(target):
     outputs = [*sums, beside_a_hot_product(b, x)]
     model = assert_matches_reference(b.model(*outputs), *feeds, tolerance=1e-4, target=target)
     assert_shared_if_cold(model, "sub", 2, target)
+
+
+def test_an_axis_shorter_than_a_vector_stays_static(target):
+    b = Builder()
+    x, y = b.input("x", (64, 2)), b.input("y", (64, 3))
+    outputs = [b.Softmax(x), b.Softmax(y), beside_a_hot_product(b, x)]
+    feeds = {"x": normal(random, 64, 2), "y": normal(random, 64, 3)}
+    model = assert_matches_reference(b.model(*outputs), feeds, tolerance=1e-4, target=target)
+    assert sum("softmax" in kernel["operators"] for kernel in model.variant["kernels"]) == 2

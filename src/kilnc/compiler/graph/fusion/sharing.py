@@ -11,6 +11,7 @@ from kilnc.base import dims
 from kilnc.base.dims import Dim, Shape
 from kilnc.compiler import costs, ops
 from kilnc.compiler.graph.fusion.bodies import Body, SizeParameters, common_factor
+from kilnc.compiler.graph.nodes import Node
 
 
 def _families(bodies: Iterable[Body], blanked: Callable[[Body], Body]) -> Iterable[list[Body]]:
@@ -52,7 +53,7 @@ def pass_differing_extents(bodies: Iterable[Body], lanes: int) -> Iterator[Body]
 
     mean([n, 96, h, w]), mean([n, 24, 2*h, 2*w])    ->    mean([n, 8*c, p, q])
     """
-    general = (x for x in bodies if x.takes_any_extents and not _relates_extents(x))
+    general = (x for x in bodies if x.takes_any_extents and not _needs_its_extents(x, lanes))
     for family in _families(general, lambda body: body.map_extents(_blank)):
         # Extents that are equal in every call stay equal, so nothing seems to need broadcasting.
         columns = list(zip(*(body.extents for body in family), strict=True))
@@ -79,14 +80,18 @@ def _blank(extent: Dim) -> Dim:
     return extent if extent in (0, 1) else 2
 
 
-def _relates_extents(body: Body) -> bool:
-    """Whether its indices are simple only while an extent is a sum or a product of others."""
+def _needs_its_extents(body: Body, lanes: int) -> bool:
+    """Whether parameters would make it many times slower.
 
-    def axes(shape: Shape) -> list[Dim]:
-        return [extent for extent in shape if extent != 1]
+    They would hide that an axis is too short for a vector, or is a sum or a product of others.
+    """
 
-    return any(
-        axes(node.shape) != axes(node.inputs[0].shape)
+    def axes(node: Node) -> list[Dim]:
+        return [extent for extent in node.shape if extent != 1]
+
+    has_short_axis = any(x in range(lanes) for node in body.shapes for x in axes(node))
+    return has_short_axis or any(
+        axes(node) != axes(node.inputs[0])
         for node in body.attributes
         if node.is_a(ops.reshape) or (node.is_a(ops.pad) and node is not body.root)
     )
