@@ -1,6 +1,6 @@
 """Storing a vector's first few lanes on a CPU that has no fast masked store.
 
-AVX2's takes twenty cycles on AMD's cores, and for NEON or narrow lanes LLVM writes a branch for
+AVX2's is microcoded on AMD's cores, and for NEON or narrow lanes LLVM writes a branch for
 each lane. Here the count's binary digits pick the pieces: seven lanes are stored as 4 + 2 + 1.
 """
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 
 from kilnc import te
 from kilnc.base import dims
@@ -58,7 +58,7 @@ class KernelCall:
     def sizes(self) -> Shape:
         return tuple(self.bound(size.dim) for size in self.kernel.definition.sizes)
 
-    @property
+    @cached_property
     def layouts(self) -> list[Layout]:
         """Of the arguments, in terms of the model's sizes."""
         return [layout.map(self.bound) for layout in self.kernel.layouts]

@@ -63,9 +63,11 @@ def sketch_elementwise(builder: ScheduleBuilder, unit: Unit) -> None:
         loops[-1], rows = builder.split(stage, loops[-1], count, "rows")
         extents[loops[-1]], work = math.ceil(extent / count), work * min(count, extent)
     if loops and not across:
-        width = _vector_width(builder, stage, sums, extent := extents[loops[-1]], loops[-1].axis)
-        if _is_window(summed) and dims.symbols([loops[-1].axis.extent]):
+        axis, extent = loops[-1].axis, extents[loops[-1]]
+        if _is_window(summed) and dims.symbols([axis.extent]):
             width = builder.target.lanes  # A remainder would run each tap for all its vectors.
+        else:
+            width = _vector_width(builder, stage, sums, extent, axis)
         loops[-1], lanes = builder.split(stage, loops[-1], width, "tile")
         extents[loops[-1]], work = math.ceil(extent / width), work * min(width, extent)
     tasks, serial = _tasks(builder, stage, loops, extents, work) if unit.is_root else ([], loops)
